@@ -1,38 +1,32 @@
 """Measures autodist beside PyTorch and JAX, in one run: python scripts/bench.py
 
-Two ranks with one thread each, float32. Each round starts every side afresh, one after another,
-so that a machine whose speed drifts treats them alike. A ratio is the peer's median over ours.
+Two ranks with one thread each, float32. Each round starts every side afresh. They then take short
+turns, so that a machine whose speed drifts treats them alike.
+A ratio is the peer's median over ours.
 """
 
 import argparse
 import importlib.util
-import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks import work
+from benchmarks import sides, work
 
-FOLDER = Path(__file__).parent / "benchmarks"
 PARTS = ("ops", "reshards", "small", "medium", "guard", "growth", "memory", "capture")
-SCRIPTS = PARTS[5:]
+SCRIPTS = PARTS[4:]
 """Parts that have no peer: each is a script that prints its own table."""
-SETTINGS = {
-    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
-    # autodist has glibc keep freed memory, which saves page faults; the peers get the same.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-    "AUTODIST_DEVICE": "cpu",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+TURNS = {"ops": (12, 0, 1), "reshards": (5, 1, 2), "small": (10, 1, 3), "medium": (4, 0, 1)}
+"""Each side's turns in a round, and the untimed and timed samples in a turn."""
 
 
 @dataclass(frozen=True)
@@ -73,27 +67,6 @@ def rows() -> list[Row]:
     return table
 
 
-def run(side: str, jobs: list[str]) -> list[dict[str, Any]]:
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they pin BLAS to old kernels
-    }
-    environment |= SETTINGS
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    script = FOLDER / f"side_{side}.py"
-    command = [*([] if side == "jax" else ["mpiexec", "-n", "2"]), sys.executable, script, *jobs]
-    with tempfile.TemporaryDirectory() as folder:
-        environment["RENDEZVOUS"] = f"{folder}/store"
-        done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=1800
-        )
-    if done.returncode:
-        sys.exit(f"bench.py: the {side} side failed.\n{done.stdout}{done.stderr}")
-    lines = done.stdout.splitlines()
-    return [json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT")]
-
-
 class Results:
     """The samples of all rounds, by side and job."""
 
@@ -101,10 +74,11 @@ class Results:
         self.seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.facts: dict[tuple[str, str], dict[str, Any]] = {}
 
-    def measure(self, side: str, jobs: list[str]) -> None:
-        for result in run(side, list(dict.fromkeys(jobs))):
-            self.seconds[side, result["job"]] += result["seconds"]
-            self.facts[side, result["job"]] = result
+    def add(self, side: str, job: str, ranks: list[dict[str, Any]]) -> None:
+        """A rank's losses may cover its own half of the batch, so they are averaged."""
+        self.seconds[side, job] += map(statistics.fmean, zip(*(r["seconds"] for r in ranks)))
+        losses = list(map(statistics.fmean, zip(*(r["losses"] for r in ranks))))
+        self.facts[side, job] = max(ranks, key=lambda r: r["peak_mib"]) | {"losses": losses}
 
     def median(self, side: str, job: str) -> float:
         return statistics.median(self.seconds[side, job])
@@ -123,17 +97,26 @@ def measure(table: list[Row], rounds: int) -> Results:
     results, batches = Results(), defaultdict(list)
     for row in table:  # a training step gets a process of its own, for its peak memory
         batches[row.job if row.job.startswith("step") else row.part].append(row)
-    turns = [name for name in batches for _ in range(3 if name == "ops" else 1)]  # they are brief
     for number in range(rounds):
-        for turn, name in enumerate(turns):
+        for name, batch in batches.items():
             print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
-            jobs: dict[str, list[str]] = {"autodist": []}
-            for row in batches[name]:
-                jobs["autodist"].append(row.job)
-                jobs.setdefault(row.side, []).append(row.peer_job or row.job)
-            for side in list(jobs)[:: -1 if (number + turn) % 2 else 1]:
-                results.measure(side, [*jobs[side], "product"])
+            measure_in_turns(batch, results)
     return results
+
+
+def measure_in_turns(batch: list[Row], results: Results) -> None:
+    pairs = [[("autodist", row.job), (row.side, row.peer_job or row.job)] for row in batch]
+    jobs = list(dict.fromkeys(each for pair in pairs for each in pair))
+    turns, untimed, timed = TURNS[batch[0].part]
+    with ExitStack() as stack:
+        turn = {side: stack.enter_context(sides.started(side)) for side in dict(jobs)}
+        for side, job in jobs:
+            turn[side](job, 2 * untimed + 1, 0)
+        for number in range(turns):
+            for side, job in jobs[:: -1 if number % 2 else 1]:
+                results.add(side, job, turn[side](job, untimed, timed))
+        for side in [*turn, *reversed(turn)]:
+            results.add(side, "product", turn[side]("product", 1, 1))
 
 
 def report(table: list[Row], results: Results) -> None:
@@ -150,8 +133,8 @@ def report(table: list[Row], results: Results) -> None:
         print(f"| {row.work} | {ours} | {row.peer} | {theirs} | {ratio:.2f}× | {target} |")
 
     flops = 2 * work.PRODUCT[0] * work.PRODUCT[1] * work.PRODUCT[2] / 1e9
-    sides = [side for side, job in results.facts if job == "product"]
-    rates = [f"{side} {flops / results.median(side, 'product'):.0f}" for side in sides]
+    present = [side for side, job in results.facts if job == "product"]
+    rates = [f"{side} {flops / results.median(side, 'product'):.0f}" for side in present]
     print(f"\nMatrix products, GFLOP/s on each core: {', '.join(rates)}.")
     if ("torch", "step:dp:medium") in results.facts:
         for side, name in (("autodist", "autodist"), ("torch", "DDP")):
@@ -160,25 +143,18 @@ def report(table: list[Row], results: Results) -> None:
             print(
                 f"Peak resident memory, medium, {name}: {peak:,} MiB, {added:,} above its imports."
             )
-    for size, (which, limit) in product(work.SIZES, {"first": 1e-4, "last": 5e-3}.items()):
-        found = [facts for (_, job), facts in results.facts.items() if job.endswith(size)]
-        if losses := [facts[f"{which}_loss"] for facts in found if "last_loss" in facts]:
+    for size, (which, at, limit) in product(work.SIZES, [("first", 0, 1e-4), ("last", -1, 5e-3)]):
+        steps = f"step:*:{size}"
+        found = [f["losses"] for (_, job), f in results.facts.items() if fnmatch(job, steps)]
+        if losses := [each[at] for each in found]:
             print(
                 f"The {which} loss, {size}, on all sides: {min(losses):.5f} to {max(losses):.5f}."
             )
             if not max(losses) - min(losses) < limit:
                 sys.exit("bench.py: the sides did not reach the same loss, so they do not compare.")
-    names = ["numpy", "mpi4py", *(side for side in sides if side != "autodist")]
+    names = ["numpy", "mpi4py", *(side for side in present if side != "autodist")]
     versions = ", ".join(f"{name} {version(name)}" for name in names)
     print(f"Python {sys.version.split()[0]}, {versions}; {os.cpu_count()} cores.")
-
-
-def report_guard() -> None:
-    (result,) = run("autodist", ["guard"])
-    print(
-        f"\nGuard, small GPT step: {result['share']:.1%} by adding up its parts; the step takes "
-        f"{result['on_over_off']:.3f}× as long as with AUTODIST_CHECK=0."
-    )
 
 
 def chart(table: list[Row], results: Results, path: Path) -> None:
@@ -220,12 +196,14 @@ def main() -> None:
         report(table, results)
         if args.chart:
             chart(table, results, args.chart)
-    if "guard" in parts:
-        report_guard()
     failed = False
     for part in (part for part in SCRIPTS if part in parts):
         print(flush=True)
-        failed |= subprocess.run([sys.executable, FOLDER / f"{part}.py"]).returncode != 0
+        command = [sys.executable, sides.FOLDER / f"{part}.py"]
+        if part == "guard":
+            failed |= subprocess.call([*sides.LAUNCHER, *command], env=sides.ENVIRONMENT) != 0
+        else:
+            failed |= subprocess.call(command) != 0
     sys.exit(failed)
 
 

@@ -9,8 +9,6 @@ import work
 from mpi4py import MPI
 
 import autodist as ad
-from autodist.core.context import current, setting
-from autodist.core.tensor import content_fingerprint
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import gpt
@@ -23,12 +21,12 @@ def leaf(placement: str, size: int = 8) -> ad.Tensor:
     return ad.shard_tensor(work.matrix(size), mesh, [PLACEMENTS[placement]], stop_gradient=False)
 
 
-def add() -> dict[str, Any]:
+def add() -> work.Job:
     x, y = leaf("S0"), leaf("S0")
-    return work.clock(lambda: x + y, 15_000)
+    return work.Job(lambda: x + y, 5000)
 
 
-def chain() -> dict[str, Any]:
+def chain() -> work.Job:
     x, w = leaf("S0").detach(), leaf("R")
 
     def run() -> None:
@@ -38,16 +36,16 @@ def chain() -> dict[str, Any]:
         h.sum().backward()
         w.grad = None
 
-    return work.clock(run, 100)
+    return work.Job(run, 30)
 
 
-def reshard(route: str, size: str) -> dict[str, Any]:
+def reshard(route: str, size: str) -> work.Job:
     source, target = work.RESHARDS[route]
     x, placements = leaf(source, int(size)).detach(), [PLACEMENTS[target]]
-    return work.clock(lambda: ad.reshard(x, mesh, placements), 200 if size == "8" else 4)
+    return work.Job(lambda: ad.reshard(x, mesh, placements), 100 if size == "8" else 4)
 
 
-def bare(route: str, size: str) -> dict[str, Any]:
+def bare(route: str, size: str) -> work.Job:
     """The mpi4py collective that gives the same result in a new array, packing included."""
     comm, n, whole = MPI.COMM_WORLD, int(size), work.matrix(int(size))
     rows = whole[: n // 2].copy()
@@ -62,7 +60,7 @@ def bare(route: str, size: str) -> dict[str, Any]:
         "P-S": lambda: comm.Reduce_scatter_block(whole, np.empty_like(rows)),
         "S0-S1": columns,
     }
-    return work.clock(runs[route], 4)
+    return work.Job(runs[route], 4)
 
 
 def trainer(plan: str, size: str) -> Any:
@@ -87,7 +85,7 @@ def trainer(plan: str, size: str) -> Any:
     return step
 
 
-def products(size: str) -> dict[str, Any]:
+def products(size: str) -> work.Job:
     """One rank's matrix products in a data-parallel step, and nothing else."""
     c = work.SIZES[size]
     width, tokens = c["width"], work.BATCH // 2 * c["context"]
@@ -105,43 +103,16 @@ def products(size: str) -> dict[str, Any]:
         for x, w, g in map(operands.get, sizes):
             x @ w.T, g @ w, g.T @ x
 
-    return {"seconds": [s * (1 + attention / dense) for s in work.clock(run, 1, 3)["seconds"]]}
+    return work.Job(run, scale=1 + attention / dense)
 
 
-def guard() -> dict[str, Any]:
-    """The guard's share of the small step. Switching it off leaves headers and fingerprints in
-    place, so its parts are also timed one by one and added up."""
-    step, context = trainer("dp", "small"), current()
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for turn in range(200):
-        context.checks_values = context.channel.guard.checks_values = turn % 2 == 0
-        times[context.checks_values] += work.clock(step, 1, 1, 0)["seconds"]
-    context.checks_values = context.channel.guard.checks_values = True
-    marks: list[tuple[int, ...]] = []
-    observer = [lambda step, operands, _: marks.append((step.digest,) * (1 + len(operands)))]
-    with setting(op_observers=observer), ad.debug.CommDebugMode() as comm:
-        step()
-    batch = work.batch("small")
-
-    def parts() -> None:
-        for each in marks:
-            hash((each[0], *each[1:]))
-        for array in batch:
-            content_fingerprint(array)
-        for _ in range(comm.get_total_counts()):
-            ad.barrier()  # an exchange of nothing but headers
-
-    on, off = (np.median(times[checks]) for checks in (True, False))
-    return {"share": np.median(work.clock(parts, 20)["seconds"]) / on, "on_over_off": on / off}
-
-
-def product() -> dict[str, Any]:
+def product() -> work.Job:
     m, k, n = work.PRODUCT
     x, w = work.matrix(m, k), work.matrix(n, k)
-    return work.clock(lambda: x @ w.T, 2)
+    return work.Job(lambda: x @ w.T, 2)
 
 
 if __name__ == "__main__":
-    jobs = {f.__name__: f for f in (add, chain, reshard, bare, products, product, guard)}
-    jobs["step"] = lambda plan, size: work.clock_steps(trainer(plan, size), size)
-    work.serve(jobs, ad.get_rank())
+    jobs = {f.__name__: f for f in (add, chain, reshard, bare, products, product)}
+    jobs["step"] = lambda plan, size: work.noting_losses(trainer(plan, size))
+    work.serve(jobs, ad.barrier)

@@ -58,7 +58,7 @@ def loss(p: Parameters, ids: jax.Array, targets: jax.Array, heads: int, layers: 
     return (jax.nn.logsumexp(logits, 1) - picked).mean()
 
 
-def step(plan: str, size: str) -> dict[str, Any]:
+def step(plan: str, size: str) -> work.Job:
     config = work.SIZES[size]
 
     @partial(jax.jit, donate_argnums=0, out_shardings=WHOLE)
@@ -82,16 +82,16 @@ def step(plan: str, size: str) -> dict[str, Any]:
         state[0], value = jax.block_until_ready(update(state[0], *batch))
         return float(value)
 
-    return work.clock_steps(run, size)
+    return work.noting_losses(run)
 
 
-def product() -> dict[str, Any]:
+def product() -> work.Job:
     """Both devices work, each on one product, as both ranks do on the other sides."""
     m, k, n = work.PRODUCT
     x, w = jax.device_put(work.matrix(2 * m, k), ROWS), jax.device_put(work.matrix(n, k), WHOLE)
     multiply = jax.jit(lambda x, w: x @ w.T)
-    return work.clock(lambda: multiply(x, w).block_until_ready(), 2)
+    return work.Job(lambda: multiply(x, w).block_until_ready(), 2)
 
 
 if __name__ == "__main__":
-    work.serve({"step": step, "product": product}, 0)
+    work.serve({"step": step, "product": product}, lambda: None)

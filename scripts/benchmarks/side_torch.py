@@ -26,12 +26,12 @@ def placed(placement: str, size: int = 8) -> DTensor:
     return distribute_tensor(value, mesh, [PLACEMENTS[placement]])
 
 
-def add() -> dict[str, Any]:
+def add() -> work.Job:
     x, y = placed("S0").requires_grad_(), placed("S0").requires_grad_()
-    return work.clock(lambda: x + y, 3000)
+    return work.Job(lambda: x + y, 1000)
 
 
-def chain() -> dict[str, Any]:
+def chain() -> work.Job:
     x, w = placed("S0"), placed("R").requires_grad_()
 
     def run() -> None:
@@ -43,13 +43,13 @@ def chain() -> dict[str, Any]:
         w.grad.redistribute(mesh, [Replicate()])
         w.grad = None
 
-    return work.clock(run, 30)
+    return work.Job(run, 5)
 
 
-def reshard(route: str, size: str) -> dict[str, Any]:
+def reshard(route: str, size: str) -> work.Job:
     source, target = work.RESHARDS[route]
     x, placements = placed(source, int(size)), [PLACEMENTS[target]]
-    return work.clock(lambda: x.redistribute(mesh, placements), 200 if size == "8" else 4)
+    return work.Job(lambda: x.redistribute(mesh, placements), 20 if size == "8" else 4)
 
 
 def tensor_parallel(model: torch_gpt.GPT) -> None:
@@ -62,7 +62,7 @@ def tensor_parallel(model: torch_gpt.GPT) -> None:
     model.head.weight = model.embed.tokens.weight
 
 
-def step(plan: str, size: str) -> dict[str, Any]:
+def step(plan: str, size: str) -> work.Job:
     # PyTorch's exact GELU is faster on the CPU than its tanh form, so the benchmark gives it that.
     model: Any = torch_gpt.GPT(**work.SIZES[size], gelu="none")
     for name, parameter in model.named_parameters():
@@ -79,7 +79,6 @@ def step(plan: str, size: str) -> dict[str, Any]:
             fully_shard(module, mesh=mesh)
     kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == cut] for cut in (0, 1)]
     optimizer = torch.optim.AdamW([{"params": ps} for ps in kinds if ps], work.RATE, fused=True)
-    losses = []
 
     def run() -> float:
         with parallel.loss_parallel() if plan == "tp" else contextlib.nullcontext():
@@ -87,21 +86,17 @@ def step(plan: str, size: str) -> dict[str, Any]:
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
-        return losses[-1]
+        return loss.item()
 
-    result = work.clock_steps(run, size)
-    ends = torch.tensor([losses[0], losses[-1]])
-    dist.all_reduce(ends)  # outside the clock: a rank's loss covers its own half of the batch
-    return result | {"first_loss": ends[0].item() / 2, "last_loss": ends[1].item() / 2}
+    return work.noting_losses(run)
 
 
-def product() -> dict[str, Any]:
+def product() -> work.Job:
     m, k, n = work.PRODUCT
     x, w = torch.from_numpy(work.matrix(m, k)), torch.from_numpy(work.matrix(n, k))
-    return work.clock(lambda: x @ w.T, 2)
+    return work.Job(lambda: x @ w.T, 2)
 
 
 if __name__ == "__main__":
-    work.serve({f.__name__: f for f in (add, chain, reshard, step, product)}, RANK)
+    work.serve({f.__name__: f for f in (add, chain, reshard, step, product)}, dist.barrier)
     dist.destroy_process_group()

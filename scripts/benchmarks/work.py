@@ -2,11 +2,12 @@
 
 import json
 import resource
+import socket
 import sys
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,11 @@ SIZES = {
     "small": {"vocabulary": 256, "context": 64, "width": 128, "heads": 4, "layers": 4},
     "medium": {"vocabulary": 8192, "context": 256, "width": 512, "heads": 8, "layers": 4},
 }
-STEPS = {"small": (5, 30), "medium": (2, 3)}
-"""Steps to warm up, and steps to time."""
 RESHARDS = {"S-R": ("S0", "R"), "P-R": ("P", "R"), "P-S": ("P", "S0"), "S0-S1": ("S0", "S1")}
 PRODUCT = (1024, 512, 2048)
 """The matrix product whose rate each side reports: one of the medium model's."""
+
+_losses: list[float] = []
 
 
 def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -42,34 +43,45 @@ def matrix(rows: int, columns: int | None = None) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((rows, columns or rows), np.float32) / 3
 
 
-def clock(run: Callable[[], Any], calls: int, samples: int = 7, warm: int = 1) -> dict[str, Any]:
-    """Seconds per call, for each of several samples. Every rank makes the same number of calls."""
-    seconds = []
-    for _ in range(warm + samples):
-        began = time.perf_counter()
-        for _ in range(calls):
-            run()
-        seconds.append((time.perf_counter() - began) / calls)
-    return {"seconds": seconds[warm:]}
+class Job(NamedTuple):
+    """A sample is the mean time of `calls` calls, times `scale`."""
+
+    run: Callable[[], Any]
+    calls: int = 1
+    scale: float = 1.0
+
+
+def clock(job: Job) -> float:
+    began = time.perf_counter()
+    for _ in range(job.calls):
+        job.run()
+    return (time.perf_counter() - began) / job.calls * job.scale
 
 
 def peak_mib() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024  # Linux counts in KiB
 
 
-def clock_steps(step: Callable[[], float], size: str) -> dict[str, Any]:
-    """Times training steps, and notes the last loss and this process's peak resident memory."""
-    losses: list[float] = []
-    warm, samples = STEPS[size]
-    result = clock(lambda: losses.append(step()), 1, samples, warm)
-    return result | {"first_loss": losses[0], "last_loss": losses[-1], "peak_mib": peak_mib()}
+def noting_losses(step: Callable[[], float]) -> Job:
+    return Job(lambda: _losses.append(step()))
 
 
-def serve(jobs: Mapping[str, Callable[..., dict[str, Any]]], rank: int) -> None:
-    """Runs each job on the command line, such as "step:dp:small", and prints rank 0's results."""
-    idle = peak_mib()
-    for job in sys.argv[1:]:
-        name, *arguments = job.split(":")
-        result = jobs[name](*arguments)
-        if rank == 0:
-            print("RESULT", json.dumps({"job": job, "idle_mib": idle, **result}), flush=True)
+def serve(makers: Mapping[str, Callable[..., Job]], barrier: Callable[[], Any]) -> None:
+    """Takes a turn for each line from bench.py's socket, and sleeps between turns.
+
+    A line such as "step:dp:small 1 4" names the job, and its untimed and timed samples.
+    """
+    idle, jobs = peak_mib(), {}
+    with socket.socket(socket.AF_UNIX) as line:
+        line.connect(sys.argv[1])
+        answers = line.makefile("w")
+        for job, untimed, timed in map(str.split, line.makefile()):
+            if job not in jobs:
+                name, *arguments = job.split(":")
+                jobs[job] = makers[name](*arguments)
+            barrier()
+            seconds = [clock(jobs[job]) for _ in range(int(untimed) + int(timed))][int(untimed) :]
+            barrier()
+            facts = {"losses": _losses, "idle_mib": idle, "peak_mib": peak_mib()}
+            answers.write(json.dumps({"seconds": seconds, **facts}) + "\n")
+            answers.flush()

@@ -1,0 +1,66 @@
+"""Starts a side of the benchmark in processes of its own, and has it take turns."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).parent
+LAUNCHER = ["mpiexec", "-n", "2"]
+ENVIRONMENT = {
+    # These two would pin BLAS to old kernels.
+    **{k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")},
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    # autodist has glibc keep freed memory, which saves page faults; the peers get the same.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "AUTODIST_DEVICE": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+}
+_START_SECONDS, _TURN_SECONDS = 120, 600
+
+Turn = Callable[[str, int, int], list[dict[str, Any]]]
+"""From a job and its numbers of untimed and timed samples to each rank's results."""
+
+
+@contextmanager
+def started(side: str) -> Iterator[Turn]:
+    """The side waits on a socket between its turns, where it takes no time from the others."""
+    launcher, ranks = ([], 1) if side == "jax" else (LAUNCHER, 2)
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(f"{folder}/turns")
+        server.listen()
+        server.settimeout(_START_SECONDS)
+        command = [*launcher, sys.executable, FOLDER / f"side_{side}.py", f"{folder}/turns"]
+        environment = {**ENVIRONMENT, "RENDEZVOUS": f"{folder}/store"}
+        process = stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment)
+        )
+        lines = []
+
+        def turn(job: str, untimed: int, timed: int) -> list[dict[str, Any]]:
+            for line in lines:
+                print(job, untimed, timed, file=line, flush=True)
+            answers = [line.readline() for line in lines]
+            if not all(answers):
+                sys.exit(f"bench.py: the {side} side failed in {job}; its error is above.")
+            return list(map(json.loads, answers))
+
+        try:
+            for _ in range(ranks):
+                connection = stack.enter_context(server.accept()[0])
+                connection.settimeout(_TURN_SECONDS)
+                lines.append(stack.enter_context(connection.makefile("rw")))
+            yield turn
+        except BaseException:
+            process.terminate()
+            raise
