@@ -10,7 +10,7 @@ from autodist.core.node import Leaf, Node
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout.layout import Layout
 from autodist.ops.buckets import Buckets
-from autodist.ops.creation import _full
+from autodist.ops.creation import full_as
 from autodist.ops.elementwise import add
 from autodist.ops.placing import clone
 
@@ -158,7 +158,7 @@ def _seed(name: str, x: Tensor, weights: Any) -> tuple[Node, Tensor]:
                 f"{name}: the tensor has shape {x.shape}, not one element; reduce it, as with "
                 "sum(), or pass a gradient of that shape."
             )
-        return x._node, _full(1.0, spec=x._spec.reduced)
+        return x._node, full_as(1.0, spec=x._spec.reduced)
     weights = as_tensor(weights)
     if weights.shape != x.shape:
         raise ValueError(f"{name}: the gradient has shape {weights.shape}, not {x.shape}.")

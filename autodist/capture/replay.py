@@ -128,14 +128,7 @@ class Replay:
             parents = [nodes[slot] for slot in inputs]
             # The data decides whether a loop variable needs a gradient yet.
             step = taped if any(map(all, zip(parents, taped.needed))) else bare
-            results = run_step(
-                current(),
-                step,
-                load(parts, marks, nodes),
-                [parts[slot] for slot in inputs],
-                [marks[slot] for slot in inputs],
-                parents,
-            )
+            results = run_step(current(), step, load(parts, marks, nodes))
             _store(outputs, [results] if step.single else results, parts, marks, nodes)
 
         return run

@@ -10,13 +10,22 @@ import numpy as np
 
 from autodist.comm.channel import Channel
 from autodist.comm.launch import join_job
+from autodist.core.twins import shared
 from autodist.layout.mesh import Mesh
 
 _CACHE_ENTRIES = 8192
 
 
+@shared
 class Context:
     """One rank of one world. With no channel, nothing is ever sent."""
+
+    __slots__ = (
+        *("__weakref__", "assembled", "autocast", "cache", "channel", "checks_values"),
+        *("comm_observers", "compares_replicas", "draws", "grad_enabled", "gradient_observers"),
+        *("in_backward", "inboxes", "interceptor", "op_began", "op_observers", "quiet", "rank"),
+        *("rows", "rows_before", "seed", "size", "sync_gradients", "tape_order", "tracer"),
+    )
 
     def __init__(self, rank: int = 0, size: int = 1, channel: Channel | None = None) -> None:
         self.rank = rank
@@ -74,7 +83,7 @@ def _process_context() -> Context:
 
 
 _current = contextvars.ContextVar("autodist", default=_process_context())  # noqa: B039
-current: Callable[[], Context] = _current.get
+current: Callable[[], Context] = shared(_current.get)
 
 
 @contextmanager
@@ -92,8 +101,10 @@ def setting(**values: Any) -> Iterator[None]:
     """Sets fields of the current context, and restores them on exit."""
     context = current()
     before = {name: getattr(context, name) for name in values}
-    vars(context).update(values)
+    for name, value in values.items():
+        setattr(context, name, value)
     try:
         yield
     finally:
-        vars(context).update(before)
+        for name, value in before.items():
+            setattr(context, name, value)

@@ -8,6 +8,7 @@ import numpy as np
 
 from autodist.backend.base import Kernel
 from autodist.core.op import ADDITIVE, Declaration, named_by
+from autodist.core.twins import shared
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.layout.mesh import Mesh
@@ -27,12 +28,14 @@ Token = Spec | type | Extreme | None
 """What the cache knows of an operand: a tensor's spec, or a scalar's type."""
 
 
+@shared
 def scalar_token(scalar: complex) -> Token:
     """What the cache knows of a scalar: its type, never its value."""
     kind = type(scalar) if type(scalar) in (float, bool, complex) else int
     return kind if 1e-30 < abs(scalar) < 1e30 else Extreme(kind)
 
 
+@shared
 def scalar_mark(scalar: complex | None) -> int:
     """A scalar's fingerprint. hash(-1) equals hash(-2), and a NaN hashes by its address."""
     if scalar is None:

@@ -9,16 +9,38 @@ import numpy as np
 
 from autodist.core.context import Context, current
 from autodist.core.decide import Token, scalar_mark, scalar_token
-from autodist.core.node import Node, Outlet
+from autodist.core.node import Outlet
 from autodist.core.op import Declaration
 from autodist.core.resolve import Step
 from autodist.core.tape import OpNode, Recipe, TensorWrapper
 from autodist.core.tensor import Tensor, from_host
+from autodist.core.twins import shared, twinned
 
 OPS: dict[str, "Op"] = {}
 """Every op, by name."""
 
-_SCALARS = (float, int, bool, complex)
+_OPERANDS = (Tensor, float, int, complex, type(None))
+
+
+@twinned
+def _dispatch(op: "Op", /, *operands: Any, **attrs: Any) -> Any:
+    context, operands = current(), tuple(map(_operand, operands))
+    if context.interceptor is not None:
+        return context.interceptor(op, operands, attrs)
+    tokens: list[Token] = []
+    needed, mask = [], 0
+    for x in operands:
+        tokens.append(x._spec if isinstance(x, Tensor) else x if x is None else scalar_token(x))
+        needed.append(context.grad_enabled and isinstance(x, Tensor) and x._node is not None)
+        mask += mask + needed[-1]
+    key = (op, *tokens, mask, *attrs.items())
+    step = context.cache.get(key)
+    if step is None:
+        step = context.remember(key, Step(context, op, tuple(tokens), attrs, needed))
+    if step.expands:
+        assert op.expansion is not None
+        return op.expansion(*operands, **attrs)
+    return run_step(context, step, operands)
 
 
 class Op(Declaration):
@@ -29,74 +51,21 @@ class Op(Declaration):
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"an op named {name!r} is already declared.")
 
-    def __call__(self, *operands: Any, **attrs: Any) -> Any:
-        context = current()
-        if context.interceptor is not None:
-            return context.interceptor(self, tuple(map(_operand, operands)), attrs)
-        # Most calls take one or two tensors, and are spelled out: the loop costs twice as much.
-        arity, x = len(operands), operands[0] if operands else None
-        if arity == 1 and isinstance(x, Tensor):
-            parts, marks, parents = [x._data], [x._fingerprint], [x._node]
-            needs = x._node is not None
-            lookup: Any = (self, x._spec, context.grad_enabled and needs, *attrs.items())
-        elif arity == 2 and isinstance(x, Tensor) and isinstance(y := operands[1], Tensor):
-            parts, marks = [x._data, y._data], [x._fingerprint, y._fingerprint]
-            parents = [x._node, y._node]
-            both = context.grad_enabled and (x._node is not None) * 2 + (y._node is not None)
-            lookup = (self, x._spec, y._spec, both, *attrs.items())
-        else:
-            tokens: list[Token] = []
-            parts, marks, parents, mask = [], [], [], 0
-            for x in operands:
-                if isinstance(x, Tensor):
-                    tokens.append(x._spec)
-                    parts.append(x._data)
-                    marks.append(x._fingerprint)
-                    parents.append(x._node)
-                    mask += mask + (x._node is not None)
-                elif x is None or (isinstance(x, _SCALARS) and not isinstance(x, np.generic)):
-                    tokens.append(None if x is None else scalar_token(x))
-                    parts.append(x)
-                    marks.append(scalar_mark(x))
-                    parents.append(None)
-                    mask += mask
-                else:
-                    return self(*map(_operand, operands), **attrs)
-            lookup = (self, *tokens, context.grad_enabled and mask, *attrs.items())
-        step = context.cache.get(lookup) or self._resolve(context, lookup, parents, attrs)
-        if step.expands:
-            assert self.expansion is not None
-            return self.expansion(*operands, **attrs)
-        return run_step(context, step, operands, parts, marks, parents)
-
-    def _resolve(
-        self,
-        context: Context,
-        lookup: tuple[Any, ...],
-        parents: Sequence[Node | None],
-        attrs: dict[str, Any],
-    ) -> Step:
-        tokens: tuple[Token, ...] = lookup[1 : 1 + len(parents)]
-        needed = [context.grad_enabled and parent is not None for parent in parents]
-        return context.remember(lookup, Step(context, self, tokens, attrs, needed))
+    __call__ = _dispatch
 
 
 def _operand(value: Any) -> Any:
     """NumPy's scalars are weak, as Python's are. Other host data becomes a plain tensor."""
     if isinstance(value, np.generic):
         return value.item()
-    return value if value is None or isinstance(value, (Tensor, *_SCALARS)) else from_host(value)
+    return value if isinstance(value, _OPERANDS) else from_host(value)
 
 
-def run_step(
-    context: Context,
-    step: Step,
-    operands: Sequence[Any],
-    parts: list[Any],
-    marks: list[int],
-    parents: list[Node | None],
-) -> Any:
-    """Runs a resolved op on its operands' parts, fingerprints and nodes."""
+@shared
+def run_step(context: Context, step: Step, operands: Sequence[Any]) -> Any:
+    """Runs a resolved op."""
+    parts = [x._data if isinstance(x, Tensor) else x for x in operands]
+    marks = [x._fingerprint if isinstance(x, Tensor) else scalar_mark(x) for x in operands]
     observers, recipe = context.op_observers, step.recipe
     if observers:
         context.op_began = time.perf_counter()
@@ -116,8 +85,7 @@ def run_step(
 
     if recipe is not None:
         saved = _save(step, recipe, operands, parts, outputs) if recipe.saves else ()
-        if step.masks:
-            parents = [parent if need else None for parent, need in zip(parents, step.needed)]
+        parents = [x._node if need else None for x, need in zip(operands, step.needed)]
         node = OpNode(next(context.tape_order), recipe, parents, saved, step.taped_specs)
         if len(step.taped_specs) == 1:
             outputs[0]._node = node

@@ -4,9 +4,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodist.core.twins import shared
 from autodist.layout.spec import Spec
 
 
+@shared
 class Node:
     """Stands for one tensor that needs a gradient.
 
@@ -40,6 +42,7 @@ class Node:
         """Drops what was saved for `backward`."""
 
 
+@shared
 class Leaf(Node):
     """A tensor whose gradient accumulates in its `grad`, lying as `grad_spec`.
 

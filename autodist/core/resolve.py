@@ -13,12 +13,14 @@ from autodist.core.decide import Decision, Token, decide, reference_kernel
 from autodist.core.move import Move
 from autodist.core.op import Declaration, named_by
 from autodist.core.tape import Recipe
+from autodist.core.twins import shared
 from autodist.layout import dtypes
 from autodist.layout.spec import Spec
 from autodist.layout.split import Box, box_shape
 from autodist.plan.reshard import Windows, plan_reshard
 
 
+@shared
 class Step:
     """An op resolved for one rank.
 
@@ -31,7 +33,13 @@ class Step:
         moved: The specs of those operands that the tape saves as moved, by position.
         recipe: How to tape the op, if any operand needs a gradient.
         expands: Whether the op's expansion must run in its place.
+        plain: Whether it is a kernel and nothing else, taped on one node at most.
     """
+
+    __slots__ = (
+        *("attrs", "closing", "decision", "digest", "expands", "frame", "kernel", "moved", "moves"),
+        *("needed", "op", "plain", "recipe", "single", "spec", "specs", "taped_specs"),
+    )
 
     def __init__(
         self,
@@ -69,7 +77,8 @@ class Step:
                 self.recipe = Recipe(_without_gradient(op), {}, specs, self.needed, False)
         elif any(self.needed) and all(dtypes.is_float(spec.dtype) for spec in self.taped_specs):
             self.recipe = Recipe(op, attrs, specs, self.needed, decision.linear)
-        self.masks = self.needed != list(needed)
+        joint = self.recipe is not None and len(self.taped_specs) != 1
+        self.plain = not (self.kernel is None or self.moves or self.moved or self.closing or joint)
 
     def _prepare(self, context: Context, tokens: Sequence[Token], decision: Decision) -> None:
         rank, name = context.rank, self.op.name

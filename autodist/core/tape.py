@@ -8,9 +8,11 @@ from autodist.core.context import current
 from autodist.core.node import Joint, Node, Outlet
 from autodist.core.op import Declaration, parameters_of
 from autodist.core.tensor import Tensor, meta_only
+from autodist.core.twins import shared
 from autodist.layout.spec import Spec
 
 
+@shared
 class TensorWrapper:
     """A tensor as the tape saves it: its value now, whatever happens to the tensor later.
 
@@ -60,11 +62,14 @@ def _picker(positions: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]
     ]
 
 
+@shared
 class Recipe:
     """For one op and one set of operands that need gradients: what to save, and what to call.
 
     `saves` numbers the operands first and the outputs after them.
     """
+
+    __slots__ = ("calls", "constants", "forwards", "linear", "name", "operands", "saves")
 
     def __init__(
         self,
@@ -114,6 +119,7 @@ class Recipe:
         ]
 
 
+@shared
 class OpNode(Joint):
     """One taped op. With a single differentiable output, it is that output's own node."""
 

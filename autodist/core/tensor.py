@@ -12,6 +12,7 @@ from autodist.backend.base import Array
 from autodist.core.context import current
 from autodist.core.move import move_between
 from autodist.core.node import HookHandle, Leaf, Node
+from autodist.core.twins import shared
 from autodist.core.world import ProcessMesh
 from autodist.layout.dtypes import DType, as_dtype, float32, is_float
 from autodist.layout.layout import Placements
@@ -20,6 +21,7 @@ from autodist.layout.spec import Spec
 from autodist.layout.split import Shape, box_shape, box_slices
 
 
+@shared
 class Tensor:
     """An array whose parts lie on a process mesh, or a plain one that lies on this rank.
 

@@ -74,7 +74,7 @@ def to_tensor(
     return x
 
 
-_full = source("full", "value", lambda xp, value, frame: xp.full(frame.shape, value, frame.dtype))
+full_as = source("full", "value", lambda xp, value, frame: xp.full(frame.shape, value, frame.dtype))
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, **where: Any) -> Tensor:
@@ -84,7 +84,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, **where: Any) -> Tensor
     """
     value = checked_number("full", "fill_value", fill_value)
     dtype = dtypes.as_dtype(type(value) if dtype is None else dtype)
-    return create(_full, [number_as("full", value, dtype)], shape, dtype, **where)
+    return create(full_as, [number_as("full", value, dtype)], shape, dtype, **where)
 
 
 def zeros(shape: Any, dtype: Any = None, **where: Any) -> Tensor:

@@ -102,7 +102,7 @@ def summed(dtype: DType) -> Sequence[DType]:
     return dtype, dtype
 
 
-_sum = _reduction(
+sum_over = _reduction(
     ReduceType.kRedSum,
     vjp={"x": lambda g, x_meta, axes: broadcast_like(_with_dims(g, x_meta.shape, axes), x_meta)},
     dtypes=summed,
@@ -129,7 +129,7 @@ def _reduce(op: Op, x: Any, axis: Axis, keepdims: bool, dtype: Any = None) -> Te
 
 def sum(x: Any, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, by default over all."""
-    return _reduce(_sum, x, axis, keepdims, dtype)
+    return _reduce(sum_over, x, axis, keepdims, dtype)
 
 
 def prod(x: Any, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
