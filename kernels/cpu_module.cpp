@@ -6,6 +6,7 @@
 #include "cpu_attention.h"
 #include "cpu_binding.h"
 #include "cpu_elementwise.h"
+#include "cpu_product.h"
 #include "cpu_rows.h"
 
 namespace {
@@ -17,6 +18,7 @@ PyObject* set_threads(PyObject*, PyObject* count) {
 
 #define KERNEL(name) \
   {#name, (PyCFunction)(void (*)())ad::by_dtype<ad::cpu::name<float>, ad::cpu::name<double>>, METH_FASTCALL, nullptr}
+#define FLOAT_KERNEL(name) {#name, (PyCFunction)(void (*)())ad::by_dtype<ad::cpu::name>, METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
     KERNEL(adam),
@@ -36,6 +38,9 @@ PyMethodDef methods[] = {
     KERNEL(randn),
     KERNEL(softmax),
     KERNEL(softmax_grad),
+    FLOAT_KERNEL(linear),
+    FLOAT_KERNEL(matmul),
+    FLOAT_KERNEL(outer_sum),
     {"set_threads", set_threads, METH_O, nullptr},
     {},
 };
@@ -47,5 +52,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Fused CPU kernels."
 PyMODINIT_FUNC PyInit__native() {
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddIntConstant(module, "has_wide_vectors", AD_HAS_AVX512 ? 1 : 0)) Py_CLEAR(module);
+  if (module && PyModule_AddIntConstant(module, "stops_at_avx2", AD_STOPS_AT_AVX2 ? 1 : 0)) Py_CLEAR(module);
   return module;
 }

@@ -22,6 +22,14 @@
 #define AD_HAS_AVX512 false
 #endif
 
+#if defined(__x86_64__)
+#define AD_AVX2 __attribute__((flatten, noinline, target("avx2,fma")))
+#define AD_STOPS_AT_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !__builtin_cpu_supports("avx512f"))
+#else
+#define AD_AVX2
+#define AD_STOPS_AT_AVX2 false
+#endif
+
 namespace ad {
 
 // Workers sleep between jobs: BLAS has threads of its own, and needs the cores then.

@@ -110,10 +110,11 @@ void sum_over_rows(T* out, long rows, long width, const Add& add) {
   });
 }
 
+// Sums over the leading dims that `out` lacks.
 template <class T>
 void column_sums(Rows<T> out, Rows<const T> in) {
-  sum_over_rows(out.data, in.rows, in.width, [&](long row, T* totals) {
-    along(in.width, [=, x = in[row]](long i) { totals[i] += x[i]; });
+  sum_over_rows(out.data, in.size / out.size, out.size, [&](long row, T* totals) {
+    along(out.size, [=, x = in.data + row * out.size](long i) { totals[i] += x[i]; });
   });
 }
 

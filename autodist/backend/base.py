@@ -1,6 +1,8 @@
 """What the rest of the runtime asks of a device."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,6 +54,21 @@ class Backend:
 
         It takes the arguments of the op's own kernel, less `xp`.
         """
+        return None
+
+    def prepared(
+        self, name: str, dtype: DType, frame: Frame, attrs: Mapping[str, Any]
+    ) -> Kernel | None:
+        """A kernel made for just this call of op `name`, if there is one. It comes before `fused`.
+
+        It takes arrays or None, and gives one array of `dtype`, so that nothing need wrap it.
+        """
+        if name == "permute_dims":
+            return methodcaller("transpose", attrs["axes"])
+        if name == "reshape" and math.prod(map(len, frame.input_boxes[0])) == math.prod(
+            frame.shape
+        ):
+            return methodcaller("reshape", frame.shape)
         return None
 
     def from_host(self, array: np.ndarray) -> Array:

@@ -2,11 +2,13 @@
 
 import importlib
 import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from autodist.backend import host
-from autodist.backend.base import Backend, Kernel
+from autodist.backend.base import Backend, Frame, Kernel
 from autodist.layout.dtypes import DType, float32, float64
 
 
@@ -18,6 +20,7 @@ class CpuBackend(Backend):
         host.keep_freed_memory()
         self.threads = host.share_cores()
         self.kernels: dict[str, Kernel] = {}
+        self.preparers: dict[str, Callable[..., Kernel | None]] = {}
         try:
             fused = importlib.import_module("autodist.backend.cpu_kernels")
         except ImportError as error:
@@ -30,9 +33,17 @@ class CpuBackend(Backend):
         else:
             fused.native.set_threads(self.threads)
             self.kernels = fused.KERNELS
+            self.preparers = fused.preparers(self.threads)
 
     def fused(self, name: str, dtype: DType) -> Kernel | None:
         return self.kernels.get(name) if dtype in (float32, float64) else None
+
+    def prepared(
+        self, name: str, dtype: DType, frame: Frame, attrs: Mapping[str, Any]
+    ) -> Kernel | None:
+        if name in self.preparers and dtype in (float32, float64):
+            return self.preparers[name](dtype, frame, **attrs)
+        return super().prepared(name, dtype, frame, attrs)
 
     def copy_into(self, target: np.ndarray, source: np.ndarray) -> None:
         # NumPy copies a strided block row by row with memmove, which on some processors is ten

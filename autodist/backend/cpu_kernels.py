@@ -11,39 +11,45 @@ from numpy import ndarray
 
 from autodist.backend import threefry
 from autodist.backend.base import Frame, Kernel, adam_coefficients
+from autodist.layout.dtypes import DType
+from autodist.layout.split import box_shape
 
 native: Any = importlib.import_module("autodist.backend._native")
 
-
+_THINNEST = 16
 _packed: Callable[..., ndarray] = partial(np.asarray, order="C")
 
 
-def _mapped(kernel: Callable[..., None], arrays: Sequence[ndarray], *options: Any) -> ndarray:
+def _mapped(kernel: Kernel, arrays: Sequence[ndarray], *options: Any) -> ndarray:
     """Runs a kernel whose output has the shape of its inputs."""
-    out = np.empty(arrays[0].shape, arrays[0].dtype)
-    kernel(out, *map(_packed, arrays), *options)
-    return out
+    return kernel(np.empty(arrays[0].shape, arrays[0].dtype), *arrays, *options)
 
 
-def _along(kernel: Callable[..., None], logarithm: bool, *arrays: ndarray, axis: int) -> ndarray:
+def _along(kernel: Kernel, logarithm: bool, *arrays: ndarray, axis: int) -> ndarray:
     if axis == arrays[0].ndim - 1:
         return _mapped(kernel, arrays, logarithm)
     return _mapped(kernel, [x.swapaxes(axis, -1) for x in arrays], logarithm).swapaxes(axis, -1)
 
 
-def _sum(x: ndarray, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> ndarray:
+def _sum(dtype: DType, frame: Frame, axes: tuple[int, ...], keepdims: bool) -> Kernel | None:
     """NumPy adds rows one by one, which is slow and rounds badly, so leading dims are ours."""
-    out = np.empty(frame.shape, x.dtype)
-    if out.size < 8 or not axes or axes[-1] != len(axes) - 1 or not x.flags.c_contiguous:
-        return x.sum(axes, keepdims=keepdims)
-    native.column_sums(out, x.reshape(-1, out.size))
-    return out
+    if math.prod(frame.shape) < 8 or not axes or axes[-1] != len(axes) - 1:
+        return None
+    columns = partial(native.column_sums, partial(np.empty, frame.shape, dtype))
+    return lambda x: columns(x) if x.flags.c_contiguous else x.sum(axes, keepdims=keepdims)
+
+
+def _product(name: str, dtype: DType, frame: Frame) -> Kernel | None:
+    """Thin products, and stacks of them, are left to BLAS."""
+    x, y = map(box_shape, frame.input_boxes[:2])
+    sizes = (math.prod(x[:-1]), x[-1], frame.shape[-1])
+    if dtype != np.float32 or min(sizes) < _THINNEST or (name == "matmul" and len(y) > 2):
+        return None
+    return partial(getattr(native, name), partial(np.empty, frame.shape, dtype))
 
 
 def _exp_sum(logits: ndarray, top: ndarray) -> ndarray:
-    out = np.empty(top.shape, logits.dtype)
-    native.exp_sum(out, _packed(logits), _packed(top, logits.dtype))
-    return out
+    return native.exp_sum(np.empty(top.shape, logits.dtype), logits, _packed(top, logits.dtype))
 
 
 def _cross_entropy_grad(logits: ndarray, target: ndarray, *rest: Any, frame: Frame) -> ndarray:
@@ -56,12 +62,11 @@ def _cross_entropy_grad(logits: ndarray, target: ndarray, *rest: Any, frame: Fra
 def _embedding_grad(ids: ndarray, rows: ndarray, frame: Frame) -> ndarray:
     out = np.zeros(frame.shape, rows.dtype)
     first = frame.output_boxes[0][0].start
-    native.embedding_grad(out, _packed(ids, np.int64), _packed(rows), first)
-    return out
+    return native.embedding_grad(out, _packed(ids, np.int64), rows, first)
 
 
 def _or_full(vector: ndarray | None, value: float, x: ndarray) -> ndarray:
-    return np.full(x.shape[-1], value, x.dtype) if vector is None else _packed(vector)
+    return np.full(x.shape[-1], value, x.dtype) if vector is None else vector
 
 
 def _norm(x: ndarray, weight: Any, bias: Any, eps: float, centred: bool) -> ndarray:
@@ -70,7 +75,7 @@ def _norm(x: ndarray, weight: Any, bias: Any, eps: float, centred: bool) -> ndar
 
 def _norm_grad(g: ndarray, x: ndarray, weight: Any, eps: float, centred: bool) -> Sequence[ndarray]:
     grads = np.empty(x.shape, x.dtype), np.empty(x.shape[-1], x.dtype)
-    native.norm_grad(*grads, _packed(g), _packed(x), _or_full(weight, 1, x), eps, centred)
+    native.norm_grad(*grads, g, x, _or_full(weight, 1, x), eps, centred)
     return grads
 
 
@@ -78,10 +83,9 @@ def _starts(frame: Frame) -> ndarray:
     return threefry.run_starts(frame.output_shapes[0], frame.output_boxes[0])
 
 
-def _draw(kernel: Callable[..., None], key: int, skip: int, *, frame: Frame) -> ndarray:
+def _draw(kernel: Kernel, key: int, skip: int, *, frame: Frame) -> ndarray:
     out = np.empty(frame.shape, frame.dtype if frame.dtype.itemsize >= 4 else np.float64)
-    kernel(out, _starts(frame), key, skip)
-    return out
+    return kernel(out, _starts(frame), key, skip)
 
 
 def _rand(key: int, skip: int, frame: Frame) -> ndarray:
@@ -145,7 +149,7 @@ def _attention(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndarray]:
 def _attention_grad(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndarray]:
     inputs, (g, out, top, total) = _attention_inputs(operands[:8], causal, frame), operands[8:]
     grads = [_head_results(x, x.shape[3]) for x in inputs[:3]]
-    native.attention_grad(*grads, _heads(g), _heads(out), _packed(top), _packed(total), *inputs)
+    native.attention_grad(*grads, _heads(g), _heads(out), top, total, *inputs)
     return [grad.reshape(x.shape) for grad, x in zip(grads, operands)]
 
 
@@ -168,5 +172,10 @@ KERNELS: dict[str, Kernel] = {
     "randn": partial(_draw, native.randn),
     "softmax": partial(_along, native.softmax, False),
     "softmax_grad": partial(_along, native.softmax_grad, False),
-    "sum": _sum,
 }
+
+
+def preparers(threads: int) -> dict[str, Callable[..., Kernel | None]]:
+    """What makes each prepared kernel. Our products beat BLAS on one thread with AVX2 alone."""
+    products = ("linear", "matmul", "outer_sum") if threads == 1 and native.stops_at_avx2 else ()
+    return {"sum": _sum, **{name: partial(_product, name) for name in products}}

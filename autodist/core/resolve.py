@@ -109,7 +109,7 @@ class Step:
                 box_shape(self.spec.box(rank)),
             )
             backend = backend_for(self.spec.device)
-            self.kernel = _kernel(backend, self.op, self.attrs, decision, frame, self.single)
+            self.kernel = _kernel(backend, self.op, self.attrs, tokens, decision, frame)
 
 
 def _without_gradient(op: Declaration) -> Declaration:
@@ -150,12 +150,12 @@ def _kernel(
     backend: Backend,
     op: Declaration,
     attrs: Mapping[str, Any],
+    tokens: Sequence[Token],
     decision: Decision,
     frame: Frame,
-    single: bool,
 ) -> Kernel:
     """The op's kernel on this device, with the casts before and after it."""
-    results = [spec.dtype for spec in decision.outputs]
+    results, single = [spec.dtype for spec in decision.outputs], op.outputs == "out"
     if backend.device == "meta":
         if (sharing := backend.fused(op.name, decision.compute)) is not None:
             return partial(sharing, frame=frame)
@@ -168,15 +168,18 @@ def _kernel(
     if backend.fused(op.name, compute) is None and not op.exact:
         compute = dtypes.accumulator(compute)
     available = {**attrs, "frame": frame}
-    fused = backend.fused(op.name, compute)
-    if fused is None:
-        kernel = reference_kernel(backend.xp, op, available)
-    else:
+    scalars = any(not isinstance(token, Spec | None) for token in tokens)
+    prepared = None if scalars else backend.prepared(op.name, compute, frame, attrs)
+    if prepared is not None:
+        kernel = prepared
+    elif (fused := backend.fused(op.name, compute)) is not None:
         kernel = partial(fused, **named_by(fused, available))
+    else:
+        kernel = reference_kernel(backend.xp, op, available)
     casts = [i for i in decision.casts if (s := decision.inputs[i]) and s.dtype != compute]
     asarray, result = backend.xp.asarray, results[0]
     if single and not casts:
-        if _needs_no_wrapper(kernel, decision):
+        if (prepared is not None and compute == result) or _needs_no_wrapper(kernel, decision):
             return kernel
         return lambda *arrays: asarray(kernel(*arrays), result)
 
@@ -195,5 +198,6 @@ def _needs_no_wrapper(kernel: Kernel, decision: Decision) -> bool:
     output, inputs = decision.outputs[0], decision.inputs
     if not (isinstance(kernel, np.ufunc) and output.shape and output.dtype.kind == "f"):
         return False
-    alike = all(spec is not None and spec.dtype == output.dtype for spec in inputs)
+    # A Python scalar takes the array's dtype.
+    alike = all(spec is None or spec.dtype == output.dtype for spec in inputs)
     return alike and f"{output.dtype.char * len(inputs)}->{output.dtype.char}" in kernel.types
