@@ -12,7 +12,7 @@ kernels = Extension(
     depends=sorted(["kernels/formulas.h", *glob("kernels/cpu_*.h")]),
     # No -ffast-math: NaN and infinities must behave as they do in NumPy.
     extra_compile_args=[
-        *(*COMMON, "-pthread", "-fopenmp-simd"),
+        *(*COMMON, "-pthread", "-fopenmp-simd", "-funroll-loops", "-fno-wrapv"),
         *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi"),
     ],
     extra_link_args=["-pthread"],

@@ -28,6 +28,8 @@ inline Ref mark_of_scalar(Object x) {
 // A subclass may make its buffer only when it is read.
 inline Ref part_of(Object x) { return Tensor.is(x) ? share(Tensor.data(x)) : attribute(x, names.data); }
 
+inline Ref node_of(Object x) { return Tensor.is(x) ? share(Tensor.node(x)) : attribute(x, names.node); }
+
 inline Ref wrapped(Object x) {
   if (!Tensor.covers(x)) return share(x);
   if (!Tensor.is(x) && attribute(Object(Py_TYPE(x)), names.saved) != Tensor.saved) return call(Object(TensorWrapper.type), {x});
@@ -48,7 +50,7 @@ inline void tape(Object context, Object step, Items operands, Items outputs) {
     const Py_ssize_t at = as_index(position);
     saved.push(wrapped(at < operands.size ? operands[at] : outputs[at - operands.size]));
   }
-  for (Py_ssize_t i = 0; i < operands.size; ++i) parents.push(share(needed[i] == Py_True ? Tensor.node(operands[i]) : Py_None));
+  for (Py_ssize_t i = 0; i < operands.size; ++i) parents.push(needed[i] == Py_True ? node_of(operands[i]) : share(Py_None));
   const Ref node = OpNode.blank();
   Node.order.set(node, own(PyIter_Next(Context.tape_order(context))));
   Node.spec.set(node, Items(specs)[0]);

@@ -6,6 +6,7 @@
 
 #include "core_dispatch.h"
 #include "core_engine.h"
+#include "core_replay.h"
 
 namespace {
 
@@ -26,7 +27,7 @@ Object guarded(Object self, Object const* arguments, Py_ssize_t count, Object ke
 
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)())guarded<name>, METH_FASTCALL | METH_KEYWORDS, nullptr}
 
-PyMethodDef twins[] = {FUNCTION(dispatch), FUNCTION(schedule), FUNCTION(visit_all)};
+PyMethodDef twins[] = {FUNCTION(dispatch), FUNCTION(run_ops), FUNCTION(schedule), FUNCTION(visit_all)};
 
 std::string_view name_of(Object object, Ref& holder) {
   holder = own(PyObject_GetAttrString(object, "__name__"));
@@ -90,6 +91,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twins", "Compiled twins of ho
 
 PyMODINIT_FUNC PyInit__twins() {
   const auto text = PyUnicode_InternFromString;
-  names = {text("_data"), text("_saved"), text("layout"), text("partial"), text("freed"), text("linear"), text("forwards"), text("recover")};
+  names = {text("_data"), text("_node"), text("_saved"), text("layout"), text("partial"), text("freed"), text("recover")};
   return PyErr_Occurred() ? nullptr : PyModule_Create(&definition);
 }

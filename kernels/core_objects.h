@@ -193,7 +193,7 @@ inline Object current, scalar_token, scalar_mark, run_step, fitted, merge;
 
 // Interned attribute names.
 inline struct {
-  Object data, saved, layout, partial, freed, linear, forwards, recover;
+  Object data, node, saved, layout, partial, freed, recover;
 } names;
 
 }  // namespace ad::core

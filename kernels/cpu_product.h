@@ -18,7 +18,7 @@ class Product {
   using Vector = Panel<float, 32>::Vector;
   using Operand = Matrix<const float>;
   static constexpr long kHeight = 6, kWidth = 16, kLine = 16;  // a tile, and a cache line
-  static constexpr long kDepth = 256, kBlock = 256 * 256;      // the packed block of b
+  static constexpr long kDepth = 512, kBlock = 256 * 256;      // the packed block of b
   static constexpr long kRows = 1536;                          // the most rows of a packed at once
   static constexpr float kZeros[kWidth] = {};
 
@@ -151,7 +151,7 @@ class Product {
 #pragma GCC unroll 6
     for (long r = 0; r < Height; ++r) left[r] = right[r] = Vector{}, __builtin_prefetch(c + r * s.c_row + kWidth - 1, 1);
     const Vector* b = (const Vector*)(s.b + j * s.depth);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (long d = 0; d < s.depth; ++d, b += 2, a += Packed ? kHeight : 1) {
       const Vector b0 = b[0], b1 = b[1];
 #pragma GCC unroll 6

@@ -21,16 +21,30 @@ inline void along(long width, const Each each) {
   for (long i = 0; i < width; ++i) each(i);
 }
 
+template <long Count, class Each>
+inline void fixed(const Each each) {
+#pragma omp simd simdlen(Count)
+  for (long i = 0; i < Count; ++i) each(i);
+}
+
+template <long Count, class T>
+inline T folded(T* lanes) {
+  if constexpr (Count == 1) return lanes[0];
+  else return fixed<Count / 2>([=](long i) { lanes[i] += lanes[i + Count / 2]; }), folded<Count / 2>(lanes);
+}
+
 // Sums in blocks, so that rounding does not grow with the length of the row.
 template <class T, class Term>
 inline T sum_along(long width, const Term term) {
+  constexpr long kLanes = 16;
   double total = 0;
   for (long begin = 0; begin < width; begin += 1024) {
     const long end = std::min(width, begin + 1024);
-    T block = 0;
-#pragma omp simd reduction(+ : block)
-    for (long i = begin; i < end; ++i) block += term(i);
-    total += block;
+    T lanes[kLanes] = {};
+    long i = begin;
+    for (; i + kLanes <= end; i += kLanes) fixed<kLanes>([&](long lane) { lanes[lane] += term(i + lane); });
+    total += folded<kLanes>(lanes);
+    for (; i < end; ++i) total += term(i);
   }
   return T(total);
 }

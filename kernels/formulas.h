@@ -30,7 +30,9 @@ AD_INLINE float exponential(float x) {
   p = p * r + 2 * 1.666659821e-1f;
   p = ((p * r + 1) * r + 2) * r + 2;  // 2 e^r, so that the scale 2^(n - 1) stays finite
   const float scale = __builtin_bit_cast(float, (__builtin_bit_cast(u32, shifted) + 126u) << 23);
-  return x < -86.5f ? 0.0f : x > 88.7228f ? __builtin_inff() : p * scale;
+  // Masks, since the compiler would repeat whatever follows for each arm of a conditional.
+  const u32 low = -u32(x < -86.5f), high = -u32(x > 88.7228f), infinity = 0x7F800000;
+  return __builtin_bit_cast(float, (__builtin_bit_cast(u32, p * scale) & ~(low | high)) | (high & infinity));
 }
 #endif
 
@@ -60,7 +62,7 @@ AD_INLINE T bell_curve(T x) {
 // (1 + tanh(u)) / 2 for GELU's tanh form, as a logistic function.
 template <class T>
 AD_INLINE T tanh_gate(T x) {
-  return 1 / (1 + exponential(T(-2 * 0.79788456080286536) * (x + T(0.044715) * x * x * x)));
+  return 1 / (1 + exponential(x * (T(-2 * 0.79788456080286536) + T(-2 * 0.79788456080286536 * 0.044715) * (x * x))));
 }
 
 template <bool Tanh, class T>
@@ -71,7 +73,7 @@ AD_INLINE T gelu(T x) {
 template <bool Tanh, class T>
 AD_INLINE T gelu_slope(T x) {
   if (Tanh) {
-    const T gate = tanh_gate(x), inner = T(2 * 0.79788456080286536) * (1 + T(3 * 0.044715) * x * x);
+    const T gate = tanh_gate(x), inner = T(2 * 0.79788456080286536) + T(6 * 0.79788456080286536 * 0.044715) * (x * x);
     return gate + x * gate * (1 - gate) * inner;
   }
   const T bell = bell_curve(x);

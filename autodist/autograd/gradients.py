@@ -27,7 +27,7 @@ def backward(x: Tensor, grad: Any = None, *, retain_graph: bool = False) -> None
 def accumulate(seeds: Sequence[tuple[Node, Tensor]], retain: bool) -> None:
     """Runs backward from the seeds into the leaves' `grad`."""
     buckets, sync = Buckets("backward"), current().sync_gradients
-    reduced: dict[Leaf, tuple[Tensor, Contributions]] = {}
+    reduced: list[tuple[Leaf, Tensor, Contributions]] = []
 
     def arrive(leaf: Any, terms: Contributions) -> None:
         tensor = leaf.tensor()
@@ -39,25 +39,28 @@ def accumulate(seeds: Sequence[tuple[Node, Tensor]], retain: bool) -> None:
         if earlier is not None and earlier._spec.layout.partial and not leaf.hooks:
             merge(terms, earlier)
             tensor._grad = None
-        reduced[leaf] = tensor, []
+        arrived: Contributions = []
+        reduced.append((leaf, tensor, arrived))
         for term in terms:
-            buckets.add(_tagged(term, leaf), leaf.grad_spec, reduced[leaf][1].append)
+            buckets.add(term, leaf.grad_spec, arrived.append, _mark(term, leaf))
 
     propagate(seeds, None, arrive, buckets.poll, retain=retain, create_graph=False)
     with setting(grad_enabled=False):
         buckets.finish()
-        for leaf, (tensor, terms) in reduced.items():
-            total = hooked(leaf, reduce(add, terms))
+        for leaf, tensor, terms in reduced:
+            total = reduce(add, terms)
+            if leaf.hooks:
+                total = hooked(leaf, total)
+                total = Tensor(total._data, total._spec, total._fingerprint)  # not the hook's own
             if tensor._grad is not None:
                 total = settled([tensor._grad, total], leaf.grad_spec)
-            tensor._grad = Tensor(total._data, total._spec, total._fingerprint)
+            tensor._grad = total
 
 
-def _tagged(term: Tensor, leaf: Leaf) -> Tensor:
-    """A gradient does not depend on whose it is, so the guard is told that here."""
+def _mark(term: Tensor, leaf: Leaf) -> int:
+    """A gradient's fingerprint does not depend on whose it is, so the guard is told that here."""
     owner = leaf.tensor()
-    mark = hash((term._fingerprint, leaf.label, 0 if owner is None else owner._fingerprint))
-    return Tensor(term._data, term._spec, mark)
+    return hash((term._fingerprint, leaf.label, 0 if owner is None else owner._fingerprint))
 
 
 def _hold_back(tensor: Tensor, terms: Contributions) -> bool:
@@ -135,8 +138,8 @@ def gradients(
             return
         found[node] = []
         for term in terms:
-            term = _tagged(term, node) if isinstance(node, Leaf) else term
-            buckets.add(term, node.spec.reduced, found[node].append)
+            mark = _mark(term, node) if isinstance(node, Leaf) else None
+            buckets.add(term, node.spec.reduced, found[node].append, mark)
 
     propagate(seeds, set(nodes), arrive, buckets.poll, retain=retain, create_graph=create_graph)
     with setting(grad_enabled=create_graph):

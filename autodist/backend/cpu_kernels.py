@@ -99,13 +99,12 @@ def _dropout(x: ndarray, p: float, key: int, skip: int, frame: Frame) -> ndarray
 
 
 def _adam(*operands: Any) -> list[ndarray]:
-    coefficients, arrays = adam_coefficients(*operands[:7]), operands[7:]
-    results = []
-    for at in range(0, len(arrays), 4):
-        weight, grad, mean, square = arrays[at : at + 4]
-        wide = _packed(weight, mean.dtype)  # the weight itself, unless it is half precision
-        native.adam(wide, _packed(grad, mean.dtype), mean, square, *coefficients)
-        results += [wide, mean, square]
+    coefficients, arrays = adam_coefficients(*operands[:7]), iter(operands[7:])
+    results: list[ndarray] = []
+    for weight, grad, mean, square in zip(arrays, arrays, arrays, arrays):
+        if not weight.dtype == grad.dtype == mean.dtype:  # half precision is widened
+            weight, grad = _packed(weight, mean.dtype), _packed(grad, mean.dtype)
+        results += native.adam(weight, grad, mean, square, *coefficients), mean, square
     return results
 
 

@@ -40,7 +40,7 @@ class Program:
         self._graph, self._tensors = graph, list(tensors)
         first = len(graph.body.arguments) - len(tensors)
         self._captured = list(zip(graph.body.arguments[first:], tensors))
-        self._replays: WeakKeyDictionary[Context, dict[Any, Replay]] = WeakKeyDictionary()
+        self._replays: WeakKeyDictionary[Context, dict[bool, Replay]] = WeakKeyDictionary()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         graph, context = self._graph, current()
@@ -96,8 +96,8 @@ class Program:
             results = redispatch(graph.body, {}, *arguments)
         else:
             replays = self._replays.get(context) or self._replays.setdefault(context, {})
-            mode = context.grad_enabled, bool(context.op_observers)
-            replay = replays.get(mode) or replays.setdefault(mode, Replay(graph.body, *mode))
+            mode = context.grad_enabled
+            replay = replays.get(mode) or replays.setdefault(mode, Replay(graph.body, mode))
             results = replay(arguments)
         if True in graph.views:
             for x in compress(results, graph.views):

@@ -115,14 +115,12 @@ class Tensor:
     @property
     def grad(self) -> "Tensor | None":
         """A leaf's accumulated gradient, in its own layout with Replicate for Partial."""
-        if (tracer := current().tracer) is not None:
-            tracer.refuse_gradients()
+        about_to_use_gradients()
         return self._grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if (tracer := current().tracer) is not None:
-            tracer.refuse_gradients()
+        about_to_use_gradients()
         if value is not None and not isinstance(value, Tensor):
             value = from_host(value, self.dtype)
         if value is not None and (value.shape, value.dtype) != (self.shape, self.dtype):
@@ -197,8 +195,7 @@ class Tensor:
             raise TypeError("a 0-d tensor has no length.")
         return self.shape[0]
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         spec = self._spec
@@ -287,6 +284,12 @@ class Tensor:
         __floordiv__ = __mod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
         __lshift__ = __rshift__ = __rfloordiv__ = __rmod__ = __rand__ = __ror__ = __add__
         __and__ = __or__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+
+
+def about_to_use_gradients() -> None:
+    """A captured function may not."""
+    if (tracer := current().tracer) is not None:
+        tracer.refuse_gradients()
 
 
 def _unpickled(

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from autodist.core.bucket import start_bucket
 from autodist.core.context import current
@@ -19,10 +19,18 @@ _IN_FLIGHT_BYTES, _IN_FLIGHT_BUCKETS = 128 * 2**20, 3
 Waiting sooner stalls this rank until its peers come out of their matrix products."""
 
 
-class _Entry(NamedTuple):
-    move: Move
-    fingerprint: int
-    deliver: Callable[[Tensor], Any]
+Deliver = Callable[[Tensor], Any]
+
+
+class _Bucket:
+    __slots__ = ("delivers", "marks", "moves", "nbytes", "parts")
+
+    def __init__(self) -> None:
+        self.moves: list[Move] = []
+        self.parts: list[Any] = []
+        self.marks: list[int] = []
+        self.delivers: list[Deliver] = []
+        self.nbytes = 0
 
 
 class Buckets:
@@ -33,38 +41,37 @@ class Buckets:
 
     def __init__(self, op: str) -> None:
         self._op, self._context = op, current()
-        self._open: dict[Any, tuple[list[_Entry], list[Any], int]] = {}
-        self._flying: deque[tuple[list[_Entry], Callable[[], list[Any]]]] = deque()
+        self._open: dict[Any, _Bucket] = {}
+        self._flying: deque[tuple[_Bucket, Callable[[], list[Any]]]] = deque()
         self._flying_bytes = 0
 
-    def add(self, x: Tensor, spec: Spec, deliver: Callable[[Tensor], Any]) -> None:
-        """Has `deliver` called with `x` laid out as `spec`, by the time `finish` returns."""
-        source = x._spec
-        if source is spec:
-            deliver(x)
-            return
-        key = None
-        if not (source.hollow or spec.hollow or source.mesh is None):
+    def add(self, x: Tensor, spec: Spec, deliver: Deliver, mark: int | None = None) -> None:
+        """Has `deliver` called with `x` laid out as `spec`, by the time `finish` returns.
+
+        With `mark`, it gets a new tensor, which has that fingerprint and is off the tape.
+        """
+        source, key = x._spec, None
+        if not (source is spec or source.hollow or spec.hollow or source.mesh is None):
             move = move_between(self._context, self._op, source, spec)
             key = move.bucket_key
         if key is None:
-            # Whether a rank sends can depend on its box, so neither path changes the fingerprint.
+            x = x if mark is None else Tensor(x._data, source, mark)
             y = laid_as(x, spec)
-            if spec.mesh in (None, source.mesh):
-                y._fingerprint = x._fingerprint
+            if spec.mesh is None or spec.mesh == source.mesh:
+                y._fingerprint = x._fingerprint  # whether a rank sends can depend on its box
             deliver(y)
             return
-        entry = _Entry(move, x._fingerprint, deliver)
-        if source.nbytes >= BUCKET_BYTES // 4:  # packing would cost more than the message saves
-            self._start([entry], [x._data])
-            return
-        entries, parts, size = self._open.pop(key, ([], [], 0))
-        entries.append(entry)
-        parts.append(x._data)
-        if size + source.nbytes >= BUCKET_BYTES:
-            self._start(entries, parts)
-        else:
-            self._open[key] = entries, parts, size + source.nbytes
+        alone = source.nbytes >= BUCKET_BYTES // 4  # packing would cost more than it saves
+        bucket = _Bucket() if alone else self._open.get(key)
+        if bucket is None:
+            bucket = self._open[key] = _Bucket()
+        bucket.moves.append(move)
+        bucket.parts.append(x._data)
+        bucket.marks.append(x._fingerprint if mark is None else mark)
+        bucket.delivers.append(deliver)
+        bucket.nbytes += source.nbytes
+        if alone or bucket.nbytes >= BUCKET_BYTES:
+            self._start(bucket if alone else self._open.pop(key))
 
     def poll(self) -> None:
         """Lets the collectives in flight advance."""
@@ -74,25 +81,26 @@ class Buckets:
     def flush(self) -> None:
         """Starts the buckets that are not yet full."""
         for key in list(self._open):
-            self._start(*self._open.pop(key)[:2])
+            self._start(self._open.pop(key))
 
     def finish(self) -> None:
         self.flush()
         while self._flying:
             self._land()
 
-    def _start(self, entries: list[_Entry], parts: list[Any]) -> None:
-        moves, fingerprints = [e.move for e in entries], [e.fingerprint for e in entries]
-        self._flying.append((entries, start_bucket(self._context, moves, parts, fingerprints)))
-        self._flying_bytes += sum([move.source.nbytes for move in moves])
+    def _start(self, bucket: _Bucket) -> None:
+        wait = start_bucket(self._context, bucket.moves, bucket.parts, bucket.marks)
+        bucket.parts = []
+        self._flying.append((bucket, wait))
+        self._flying_bytes += bucket.nbytes
         while self._flying_bytes > _IN_FLIGHT_BYTES and len(self._flying) > _IN_FLIGHT_BUCKETS:
             self._land()
 
     def _land(self) -> None:
-        entries, wait = self._flying.popleft()
-        for (move, fingerprint, deliver), part in zip(entries, wait()):
-            self._flying_bytes -= move.source.nbytes
-            deliver(Tensor(part, move.target, fingerprint))
+        bucket, wait = self._flying.popleft()
+        self._flying_bytes -= bucket.nbytes
+        for move, mark, deliver, part in zip(bucket.moves, bucket.marks, bucket.delivers, wait()):
+            deliver(Tensor(part, move.target, mark))
 
 
 def laid_together(op: str, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from autodist.core.dispatch import Op
@@ -165,9 +166,16 @@ def checked_axes(name: str, axis: Any, shape: Shape, extra: int = 0) -> tuple[in
         return tuple(range(len(shape)))
     if not isinstance(axis, _SEQUENCES):
         return (checked_axis(name, axis, shape, extra),)
-    axes = tuple([checked_axis(name, each, shape, extra) for each in axis])
+    if set(map(type, axis)) == {int}:
+        return _distinct_axes(name, tuple(axis), shape, extra)
+    return _distinct_axes.__wrapped__(name, tuple(axis), shape, extra)
+
+
+@lru_cache(maxsize=1024)
+def _distinct_axes(name: str, given: tuple[Any, ...], shape: Shape, extra: int) -> tuple[int, ...]:
+    axes = tuple([checked_axis(name, each, shape, extra) for each in given])
     if len(set(axes)) != len(axes):
-        raise ValueError(f"{name}: {axis} names an axis twice; list each once.")
+        raise ValueError(f"{name}: {given} names an axis twice; list each once.")
     return axes
 
 

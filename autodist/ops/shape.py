@@ -146,8 +146,8 @@ _permute = Op(
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
     """`x` with its dims in the order `axes`."""
     x = as_tensor(x)
-    order = checked_axes("permute_dims", axes, x.shape)
-    if len(order) != x.ndim:
+    order = checked_axes("permute_dims", axes, x._spec.shape)
+    if len(order) != len(x._spec.shape):
         raise ValueError(f"permute_dims: {axes} must list each dim of shape {x.shape} once.")
     return as_view(_permute(x, axes=order))
 

@@ -69,8 +69,8 @@ class Muon(Optimizer):
     def _update(self, group: dict[str, Any], updates: Sequence[Update]) -> None:
         by_mesh: defaultdict[Mesh | None, list[Update]] = defaultdict(list)
         # Matrices of like size share a round, so that its ranks finish together.
-        for update in sorted(updates, key=lambda update: update.weight.size):
-            by_mesh[update.weight._spec.mesh].append(update)
+        for update in sorted(updates, key=lambda update: update[0].size):
+            by_mesh[update[0]._spec.mesh].append(update)
         for mesh, queue in by_mesh.items():
             owners: list[Mesh | None] = [mesh]
             if mesh is not None and len(mesh._ranks) > 1:
@@ -90,7 +90,9 @@ def _round(group: dict[str, Any], updates: Sequence[Update], owners: Sequence[Me
         wholes.append(laid_as(direction, direction._spec.but(mesh=owner, layout=None)))
     wholes = [_orthogonalised(whole, group) for whole in wholes]
     scale = _RATE_SCALES[group["adjust_lr_fn"] or "original"]
-    parts = [laid_as(x, u.state["momentum_buffer"]._spec) for x, u in zip(wholes, updates)]
+    parts = [
+        laid_as(x, state["momentum_buffer"]._spec) for x, (_, _, state) in zip(wholes, updates)
+    ]
     for (weight, _, _), part in zip(updates, parts):
         weight -= group["lr"] * (group["weight_decay"] * weight + scale(*weight.shape) * part)
 

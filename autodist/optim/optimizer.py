@@ -1,11 +1,11 @@
 """What all optimizers share: parameter groups, state, and the layout in which a step runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
-from autodist.core.tensor import Tensor, meta_only
+from autodist.core.tensor import Tensor, about_to_use_gradients, meta_only
 from autodist.layout.dtypes import accumulator
 from autodist.layout.spec import Spec
 from autodist.ops.buckets import laid_together
@@ -13,13 +13,8 @@ from autodist.ops.creation import zeros, zeros_like
 from autodist.ops.placing import laid_as, overwrite
 from autodist.ops.shape import broadcast_like
 
-
-class Update(NamedTuple):
-    """One parameter's step. `weight`, `grad` and the tensors in `state` share one layout."""
-
-    weight: Tensor
-    grad: Tensor
-    state: dict[str, Any]
+Update: TypeAlias = tuple[Tensor, Tensor, dict[str, Any]]
+"""One parameter's weight, gradient and state, whose tensors share one layout."""
 
 
 class Optimizer:
@@ -56,28 +51,30 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears every parameter's `grad`."""
+        about_to_use_gradients()
         for group in self.param_groups:
             for each in group["params"]:
-                each._grad = None if each.grad is None or set_to_none else zeros_like(each._grad)
+                each._grad = None if set_to_none or each._grad is None else zeros_like(each._grad)
 
     @no_grad()
     def step(self) -> None:
         """Updates every parameter that has a gradient. Every rank must call it."""
+        about_to_use_gradients()
         for group in self.param_groups:
-            params = [each for each in group["params"] if each.grad is not None]
+            params = [each for each in group["params"] if each._grad is not None]
             if any(each._grad._spec.hollow and not each._spec.hollow for each in params):
                 raise RuntimeError(
                     "step: a plain parameter was used on a mesh that this rank is outside, so its "
                     "gradient is not here; place it on that mesh, with shard_tensor or parallelize."
                 )
-            specs = [step_spec(each) for each in params]
+            specs, moments = list(map(step_spec, params)), self._moments(group)
             grads = laid_together("step", [each._grad for each in params], specs)
-            updates = []
-            for each, grad, spec in zip(params, grads, specs):
+            weights, updates = list(map(laid_as, params, specs)), []
+            for each, weight, grad, spec in zip(params, weights, grads, specs):
                 each._grad = grad
-                updates.append(Update(laid_as(each, spec), grad, self._state_of(each, group)))
+                updates.append((weight, grad, self._state_of(each, spec, moments)))
             self._update(group, updates)
-            weights = laid_together("step", [u.weight for u in updates], [p._spec for p in params])
+            weights = laid_together("step", weights, [each._spec for each in params])
             for each, weight in zip(params, weights):
                 if weight is not each:
                     each._become(weight)
@@ -173,13 +170,12 @@ class Optimizer:
                     f"{type(self).__name__}: {option} is {value}; it must be 0 or more."
                 )
 
-    def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    def _state_of(self, param: Tensor, spec: Spec, moments: Sequence[str]) -> dict[str, Any]:
         """The parameter's state, made on first use, and moved if the parameter has moved."""
-        spec = step_spec(param)
         state = self.state.get(param)
         if state is None:
             state = self.state[param] = {"step": 0}
-        for name in self._moments(group):
+        for name in moments:
             if name not in state:
                 dtype = accumulator(spec.dtype)
                 state[name] = zeros_like(Tensor(None, spec, 0), dtype)
