@@ -2,6 +2,7 @@
 
 from glob import glob
 
+import numpy
 from setuptools import Extension, find_packages, setup
 
 COMMON = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"]
@@ -22,6 +23,7 @@ twins = Extension(
     "autodist.core._twins",
     sources=["kernels/core_module.cpp"],
     depends=sorted(glob("kernels/core_*.h")),
+    include_dirs=[numpy.get_include()],
     extra_compile_args=COMMON,
     optional=True,
 )

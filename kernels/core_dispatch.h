@@ -25,16 +25,22 @@ inline Ref mark_of_scalar(Object x) {
   return is_ordinary(x) ? hash_of(own(PyNumber_Multiply(x, three))) : call(scalar_mark, {x});
 }
 
-// A subclass may make its buffer only when it is read.
+// Whether this is a tensor that runs no Python code when it is read or saved.
+inline bool is_bare(Object x) {
+  if (Tensor.is(x)) return true;
+  const Object type = Object(Py_TYPE(x));
+  return Tensor.covers(x) && Tensor.spec.in(x) && attribute(type, names.saved) == Tensor.saved && attribute(type, names.data) == Tensor.reads_data;
+}
+
 inline Ref part_of(Object x) { return Tensor.is(x) ? share(Tensor.data(x)) : attribute(x, names.data); }
 
 inline Ref node_of(Object x) { return Tensor.is(x) ? share(Tensor.node(x)) : attribute(x, names.node); }
 
 inline Ref wrapped(Object x) {
   if (!Tensor.covers(x)) return share(x);
-  if (!Tensor.is(x) && attribute(Object(Py_TYPE(x)), names.saved) != Tensor.saved) return call(Object(TensorWrapper.type), {x});
+  if (!is_bare(x)) return call(Object(TensorWrapper.type), {x});
   Ref wrapper = TensorWrapper.blank();
-  TensorWrapper.data.set(wrapper, part_of(x));
+  TensorWrapper.data.set(wrapper, Tensor.data(x));
   TensorWrapper.spec.set(wrapper, Tensor.spec(x));
   TensorWrapper.fingerprint.set(wrapper, Tensor.fingerprint(x));
   TensorWrapper.node.set(wrapper, Tensor.node(x));
@@ -74,8 +80,11 @@ class Quiet {
   Ref variables_;
 };
 
+inline bool runs_plainly(Object context, Object step) { return Step.plain(step) == Py_True && !Items(Context.op_observers(context)).size; }
+
+// `run_step`.
 inline Ref run(Object context, Object step, Items operands) {
-  if (Step.plain(step) != Py_True || Items(Context.op_observers(context)).size) return call(run_step, {context, step, tuple_of(operands)});
+  if (!runs_plainly(context, step)) return call(run_step, {context, step, tuple_of(operands)});
   Refs parts(operands.size), marks(operands.size + 1);
   marks.push(share(Step.digest(step)));
   for (Object x : operands) {
@@ -83,7 +92,7 @@ inline Ref run(Object context, Object step, Items operands) {
     parts.push(is_tensor ? part_of(x) : share(x));
     marks.push(is_tensor ? share(Tensor.fingerprint(x)) : mark_of_scalar(x));
   }
-  const Ref data = (Quiet(context), call(Step.kernel(step), Items(parts.data(), parts.size())));
+  const Ref data = (Quiet(context), call(Step.kernel(step), parts));
   Ref mark = hash_of(tuple_of(marks));
 
   const bool single = Step.single(step) == Py_True;
@@ -94,7 +103,7 @@ inline Ref run(Object context, Object step, Items operands) {
     if (i) mark = own(PyNumber_Add(mark, one));
     outputs.push(Tensor.make(single ? Object(data) : Items(data)[i], specs[i], mark));
   }
-  if (Step.recipe(step) != Py_None) tape(context, step, operands, Items(outputs.data(), outputs.size()));
+  if (Step.recipe(step) != Py_None) tape(context, step, operands, outputs);
   return single ? share(outputs[0]) : tuple_of(outputs);
 }
 

@@ -56,7 +56,7 @@ Ref learn(Object, Items arguments, Object) {
   if (name == "Tensor") {
     auto& c = Tensor;
     c.learn(x, {&c.data, &c.spec, &c.fingerprint, &c.node, &c.grad, &c.is_view});
-    c.saved = attribute(x, names.saved).release();
+    c.saved = attribute(x, names.saved).release(), c.reads_data = attribute(x, names.data).release();
   } else if (auto& c = TensorWrapper; name == "TensorWrapper") {
     c.learn(x, {&c.data, &c.spec, &c.fingerprint, &c.node, &c.rebuild});
   } else if (auto& c = Node; name == "Node") {

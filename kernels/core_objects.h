@@ -43,25 +43,6 @@ inline Ref own(Object object) {
 }
 inline Ref share(Object object) { return own(Py_NewRef(object)); }
 
-// A row of owned references that can be passed as a call's arguments.
-class Refs {
- public:
-  explicit Refs(Py_ssize_t capacity) : large_(capacity > kSmall ? new Object[capacity] : nullptr) {}
-  ~Refs() {
-    while (size_) Py_DECREF(data()[--size_]);
-  }
-  void push(Ref ref) { data()[size_++] = ref.release(); }
-  Object* data() { return large_ ? large_.get() : small_; }
-  Object operator[](Py_ssize_t index) { return data()[index]; }
-  Py_ssize_t size() const { return size_; }
-
- private:
-  static constexpr Py_ssize_t kSmall = 24;
-  Object small_[kSmall];
-  std::unique_ptr<Object[]> large_;
-  Py_ssize_t size_ = 0;
-};
-
 // The items of a list or a tuple, which the caller keeps alive and unchanged.
 struct Items {
   Object* items;
@@ -76,11 +57,31 @@ struct Items {
   }
   Object* begin() const { return items; }
   Object* end() const { return items + size; }
-  Object operator[](Py_ssize_t index) const {
+  Object operator[](Py_ssize_t index) const { return at(index); }
+  Object& at(Py_ssize_t index) const {
     if (0 <= index && index < size) return items[index];
     PyErr_SetString(PyExc_IndexError, "index out of range");
     throw Raised{};
   }
+};
+
+// A row of owned references that can be passed as a call's arguments.
+class Refs {
+ public:
+  explicit Refs(Py_ssize_t capacity) : large_(capacity > kSmall ? new Object[capacity] : nullptr) {}
+  ~Refs() {
+    while (size_) Py_DECREF(data()[--size_]);
+  }
+  void push(Ref ref) { data()[size_++] = ref.release(); }
+  operator Items() { return Items(data(), size_); }
+  Object* data() { return large_ ? large_.get() : small_; }
+  Object operator[](Py_ssize_t index) { return data()[index]; }
+
+ private:
+  static constexpr Py_ssize_t kSmall = 24;
+  Object small_[kSmall];
+  std::unique_ptr<Object[]> large_;
+  Py_ssize_t size_ = 0;
 };
 
 inline Py_ssize_t as_index(Object number) { return PyLong_AsSsize_t(number); }
@@ -99,7 +100,6 @@ inline Ref tuple_of(Items items) {
   for (Py_ssize_t i = 0; i < items.size; ++i) PyTuple_SET_ITEM(Object(tuple), i, Py_NewRef(items.items[i]));
   return tuple;
 }
-inline Ref tuple_of(Refs& refs) { return tuple_of(Items(refs.data(), refs.size())); }
 
 // The value for `key`, or null.
 inline Object find(Object dict, Object key) {
@@ -150,10 +150,11 @@ struct Class {
 
 inline struct : Class {
   Slot data{"_data"}, spec{"_spec"}, fingerprint{"_fingerprint"}, node{"_node"}, grad{"_grad"}, is_view{"_is_view"};
-  Object saved = nullptr;  // the method `_saved`, which a subclass may override
+  Object saved = nullptr, reads_data = nullptr;  // `_saved` and `_data`, which a subclass may override
 
-  Ref make(Object new_data, Object new_spec, Object new_fingerprint, Object new_node = Py_None) const {
-    Ref x = blank();
+  // `spare` is a tensor that nothing else can see, to be used in place of a new one.
+  Ref make(Object new_data, Object new_spec, Object new_fingerprint, Object new_node = Py_None, Ref spare = {}) const {
+    Ref x = spare ? std::move(spare) : blank();
     data.set(x, new_data), spec.set(x, new_spec), fingerprint.set(x, new_fingerprint), node.set(x, new_node);
     grad.set(x, Py_None), is_view.set(x, Py_False);
     return x;

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +13,7 @@ from autodist.capture.redispatch import redispatch
 from autodist.capture.replay import Replay
 from autodist.capture.text import Listing
 from autodist.capture.tracer import trace
-from autodist.capture.trees import flatten, sketch, unflatten
+from autodist.capture.trees import TENSOR, flatten, sketch, unflatten
 from autodist.core.context import Context, current, setting
 from autodist.core.tensor import Tensor
 
@@ -56,7 +56,9 @@ class Program:
             )
         for position, (value, x) in enumerate(zip(graph.body.arguments, given + self._tensors)):
             _check(graph.name, position, value, x, context.grad_enabled)
-        return self._run(context, given)
+        if context.interceptor is not None:
+            return self._run(lambda arguments: redispatch(graph.body, {}, *arguments), given)
+        return self._run(self._replay(context), given)
 
     def parameters(self) -> Iterator[Tensor]:
         """The captured tensors that need gradients."""
@@ -84,7 +86,11 @@ class Program:
                 return False
         return True
 
-    def _run(self, context: Context, given: list[Tensor]) -> Any:
+    def _replay(self, context: Context) -> Replay:
+        replays, taping = self._replays.setdefault(context, {}), context.grad_enabled
+        return replays.get(taping) or replays.setdefault(taping, Replay(self._graph.body, taping))
+
+    def _run(self, run: Callable[[list[Tensor]], Sequence[Tensor]], given: list[Tensor]) -> Any:
         graph, arguments = self._graph, given + self._tensors
         for position in graph.written:
             if sum(x is arguments[position] for x in arguments) > 1:
@@ -92,13 +98,7 @@ class Program:
                     f"program {graph.name}: it changes a tensor in place that it also gets under "
                     "another name, where the change would not show; pass a clone()."
                 )
-        if context.interceptor is not None:
-            results = redispatch(graph.body, {}, *arguments)
-        else:
-            replays = self._replays.get(context) or self._replays.setdefault(context, {})
-            mode = context.grad_enabled
-            replay = replays.get(mode) or replays.setdefault(mode, Replay(graph.body, mode))
-            results = replay(arguments)
+        results = run(arguments)
         if True in graph.views:
             for x in compress(results, graph.views):
                 x._is_view = True
@@ -106,7 +106,7 @@ class Program:
             for position, new in zip(graph.written, results[len(graph.views) :]):
                 arguments[position]._become(new)
                 arguments[position]._node = new._node
-        return unflatten(graph.outputs, iter(results))
+        return results[0] if graph.outputs is TENSOR else unflatten(graph.outputs, iter(results))
 
 
 def _check(name: str, position: int, value: Value, x: Tensor, taping: bool) -> None:

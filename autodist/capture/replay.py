@@ -6,16 +6,20 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from autodist.capture.builtins import BUILTINS
 from autodist.capture.graph import Instruction, Region, Value
 from autodist.capture.predicates import Judge
 from autodist.capture.symbols import alias
 from autodist.capture.tracer import step_for
 from autodist.core.context import current
+from autodist.core.decide import scalar_mark, scalar_token
 from autodist.core.dispatch import Op, run_step
 from autodist.core.resolve import Step
 from autodist.core.tensor import Tensor
 from autodist.core.twins import twinned
+from autodist.layout.split import box_shape
 
 Slots = list[Any]
 Action = Callable[[Slots], None]
@@ -23,19 +27,25 @@ Runner = Callable[[Sequence[Any], Slots], list[Any]]
 
 
 class _Resolved(NamedTuple):
-    """An op, and its slots. The data decides whether a loop variable needs a gradient yet."""
+    """An op, and its slots. The data decides whether a loop variable needs a gradient yet.
+
+    The rest is for the compiled twin: each constant operand's part and fingerprint, and how the
+    bare and the taped step can run in place.
+    """
 
     taped: Step
     bare: Step
     inputs: Sequence[int]
     outputs: Sequence[int]
     finished: Sequence[int]
+    constants: Sequence[tuple[Any, int] | None]
+    overwriting: Sequence[tuple[int, int, type, int] | None]
 
 
 @twinned
 def _run_ops(ops: Sequence[_Resolved], slots: Slots) -> None:
     context = current()
-    for taped, bare, inputs, outputs, finished in ops:
+    for taped, bare, inputs, outputs, finished, _, _ in ops:
         operands = [slots[slot] for slot in inputs]
         tapes = any(need and x._node is not None for x, need in zip(operands, taped.needed))
         results = run_step(context, taped if tapes else bare, operands)
@@ -48,6 +58,29 @@ def _store(slots: Slots, at: Sequence[int], values: Sequence[Any], finished: Seq
         slots[slot] = value
     for slot in finished:
         slots[slot] = None
+
+
+def _as_part(constant: Any, step: Step) -> Any:
+    """A ufunc would make an array of a float on every call."""
+    converts = isinstance(step.kernel, np.ufunc) and scalar_token(constant) is float
+    return np.asarray(constant, step.spec.dtype) if converts else constant
+
+
+def _overwriting(step: Step, dying: Sequence[int]) -> tuple[int, int, type, int] | None:
+    """The operand that a ufunc can write its result over, its loop's number, the arrays' class and
+    their item size. A bare ufunc's tensor operands all have the result's dtype."""
+    kernel, frame, dtype = step.kernel, step.frame, step.spec.dtype
+    if not (isinstance(kernel, np.ufunc) and frame and kernel.signature is None and kernel.nin < 3):
+        return None
+    shapes, saved = (
+        list(map(box_shape, frame.input_boxes)),
+        step.recipe.saves if step.recipe else (),
+    )
+    free = [at for at in dying if shapes[at] and at not in saved]
+    if not free or 0 in frame.shape or any(shape not in ((), frame.shape) for shape in shapes):
+        return None
+    loop = kernel.types.index(f"{dtype.char * kernel.nin}->{dtype.char}")
+    return free[0], loop, np.ndarray, dtype.itemsize
 
 
 class Replay:
@@ -115,7 +148,16 @@ class Replay:
     def _resolved(self, instruction: Instruction, finished: Sequence[int]) -> _Resolved:
         taped = step_for(instruction, self._taping and instruction.taped)
         inputs, outputs = self._slots(instruction.operands), self._slots(instruction.results)
-        return _Resolved(taped, step_for(instruction, False), inputs, outputs, finished)
+        constants = [
+            None if isinstance(x, Value) else (_as_part(x, taped), scalar_mark(x))
+            for x in instruction.operands
+        ]
+        bare, dying = (
+            step_for(instruction, False),
+            [i for i, at in enumerate(inputs) if at in finished],
+        )
+        plans = [_overwriting(step, dying) for step in (bare, taped)]
+        return _Resolved(taped, bare, inputs, outputs, finished, constants, plans)
 
     def _control(self, instruction: Instruction, finished: Sequence[int]) -> Action:
         kind, attrs = instruction.kind, instruction.attrs

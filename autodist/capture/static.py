@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary
 
 from autodist.capture.graph import Value
 from autodist.capture.program import Program
+from autodist.capture.replay import Replay
 from autodist.capture.tracer import trace
-from autodist.capture.trees import flatten
+from autodist.capture.trees import Tree, flatten
 from autodist.capture.watch import Watch
 from autodist.core.context import Context, current
 from autodist.core.tensor import Tensor
@@ -17,7 +18,9 @@ from autodist.core.tensor import Tensor
 MAX_PROGRAMS = 32
 """How many programs a function keeps. The one that was used longest ago goes first."""
 
-_Cache = dict[Any, tuple[Program, Watch]]
+_is_tensor = Tensor.__instancecheck__
+_Entry = tuple[Program, Watch, Replay]
+_Cache = dict[Any, _Entry]
 
 
 class StaticFunction:
@@ -34,11 +37,12 @@ class StaticFunction:
         if context.interceptor is not None:  # an enclosing trace records it in line
             return self.__wrapped__(*args, **kwargs)
         tensors: list[Tensor] = []
-        return self._static_program(context, args, kwargs, tensors)._run(context, tensors)
+        program, _, replay = _entry(self, context, args, kwargs, tensors)
+        return program._run(replay, tensors)
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. It is traced if need be, and not run."""
-        return self._static_program(current(), args, kwargs, [])
+        return _entry(self, current(), args, kwargs, [])[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it keeps each instance's programs in that instance."""
@@ -65,37 +69,49 @@ class StaticFunction:
         else:
             setattr(self.__wrapped__, name, value)
 
-    def _static_program(
-        self, context: Context, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> Program:
-        types = [(x._spec, x._node is not None) for x in args if isinstance(x, Tensor)]
-        tree = None  # tensors by position, the usual call, need no walk
-        if kwargs or len(types) < len(args):
-            tree = flatten((args, kwargs), tensors)
-            types = [(x._spec, x._node is not None) for x in tensors]
-        else:
-            tensors += args
-        key = (tree, context.grad_enabled, context.autocast, *types)
-        cache = self._static_caches.get(context) or self._static_caches.setdefault(context, {})
-        entry = cache.pop(key, None)
-        if entry is None or not (entry[0]._fits() and entry[1].unchanged()):
-            fn, tree = self.__wrapped__, tree or flatten((args, kwargs), [])
-            roots = [fn, *tree.statics()]
-            watch = Watch(roots)
-            name = getattr(fn, "__name__", type(fn).__name__)
-            names = watch.names
-            if hasattr(fn, "named_parameters"):  # a tied weight goes by the module's name for it
-                names |= {id(x): path for path, x in fn.named_parameters()}
-            traced = trace(fn, name, tree, [Value(*each) for each in types], names)
-            entry = Program(*traced), watch
-            # It has stored a traced tensor. If the next call reads that, tracing it raises,
-            # where a replay would silently start from the old state.
-            if watch.settle() and Watch(roots).traced - watch.traced:
-                return entry[0]
-            if len(cache) >= MAX_PROGRAMS:
-                del cache[next(iter(cache))]
-        cache[key] = entry
-        return entry[0]
+
+def _entry(
+    static: StaticFunction,
+    context: Context,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+) -> _Entry:
+    """The cache's entry for these arguments, whose tensors are added to `tensors`."""
+    tree = None  # tensors by position, the usual call, need no walk
+    if kwargs or not all(map(_is_tensor, args)):
+        tree = flatten((args, kwargs), tensors)
+    else:
+        tensors += args
+    key = [tree, context.grad_enabled, context.autocast]
+    for x in tensors:
+        key += x._spec, x._node is None
+    caches, signature = static._static_caches, tuple(key)
+    cache = caches.get(context) or caches.setdefault(context, {})
+    entry = cache.pop(signature, None)
+    if entry is None or not (entry[0]._fits() and entry[1].unchanged()):
+        entry, lasts = _traced(static.__wrapped__, tree or flatten((args, kwargs), []), tensors)
+        if not lasts:
+            return entry
+        if len(cache) >= MAX_PROGRAMS:
+            del cache[next(iter(cache))]
+    cache[signature] = entry
+    return entry
+
+
+def _traced(fn: Callable[..., Any], tree: Tree, tensors: list[Tensor]) -> tuple[_Entry, bool]:
+    """A new entry, and whether it may be used again."""
+    roots = [fn, *tree.statics()]
+    watch = Watch(roots)
+    name, names = getattr(fn, "__name__", type(fn).__name__), watch.names
+    if hasattr(fn, "named_parameters"):  # a tied weight goes by the module's name for it
+        names |= {id(x): path for path, x in fn.named_parameters()}
+    inputs = [Value(x._spec, x._node is not None) for x in tensors]
+    program = Program(*trace(fn, name, tree, inputs, names))
+    # If it has stored a traced tensor and the next call reads that, tracing raises, where a
+    # replay would silently start from the old state.
+    stored = watch.settle() and Watch(roots).traced - watch.traced
+    return (program, watch, program._replay(current())), not stored
 
 
 def to_static(fn: Callable[..., Any]) -> StaticFunction:
