@@ -10,6 +10,7 @@ from autodist.backend.base import Backend
 from autodist.backend.cpu import CpuBackend
 from autodist.backend.cuda_device import ASKED_FOR, describe_devices, load_cupy
 from autodist.comm.device_buffers import describe_library
+from autodist.core import twins
 from autodist.core.world import get_rank, get_world_size, share
 
 
@@ -45,13 +46,14 @@ def main() -> None:
     path = "go straight to MPI" if Backend.cuda_aware_mpi else "are staged in pinned host memory"
     if Backend.cuda_aware_mpi and not aware:
         path += ", as AUTODIST_CUDA_AWARE=1 asks, which crashes unless MPI does take them"
+    built = cpu.kernels and twins.compiled
     facts = {
         "Python": [f"{platform.python_version()}, NumPy {np.__version__}"],
         "MPI library": [library],
         "CUDA-aware": [("yes" if aware else "no") + f"; GPU buffers {path}" * (size > 1)],
         "CUDA": gpus,
         "Default device": [device],
-        "Native kernels": ["built" if cpu.kernels else "missing; reinstall with a C++17 compiler"],
+        "Native kernels": ["built" if built else "missing; reinstall with a C++17 compiler"],
         **{f"Rank {rank}": [line] for rank, line in enumerate(ranks)},
     }
     for label, lines in facts.items():

@@ -172,17 +172,18 @@ class AttentionHead {
   Scratch k, v, block, scores, slopes, k_grad, v_grad;
 };
 
-// Calls each(worker, head) for every head. `wide` picks 512-bit vectors, which any processor can run.
+// Calls each(worker, head) for every head. `wide` picks 512-bit vectors, which AVX2 can run too.
 template <class T, class Each>
 void for_each_head(const AttentionInputs<T>& in, bool wide, const Each& each) {
   const auto run = [&](auto bytes) {
-    parallel_for(in.q.shape[0] * in.q.shape[1], 8 * in.q.shape[2] * in.k.shape[2], [&](long begin, long end) {
+    constexpr bool is_wide = decltype(bytes)::value == 64;
+    parallel_for<is_wide ? kAvx2 : kBaseline, is_wide ? kAvx512 : kAvx2>(in.q.shape[0] * in.q.shape[1], 8 * in.q.shape[2] * in.k.shape[2], [&](long begin, long end) {
       AttentionHead<T, decltype(bytes)::value> worker(in);
       for (long head = begin; head < end; ++head) each(worker, head);
     });
   };
   if constexpr (std::is_same_v<T, float>) {
-    if (wide) return run(std::integral_constant<int, 64>{});
+    if (wide && has_avx2) return run(std::integral_constant<int, 64>{});
   }
   run(std::integral_constant<int, 32>{});
 }

@@ -51,7 +51,9 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Fused CPU kernels."
 
 PyMODINIT_FUNC PyInit__native() {
   PyObject* module = PyModule_Create(&definition);
-  if (module && PyModule_AddIntConstant(module, "has_wide_vectors", AD_HAS_AVX512 ? 1 : 0)) Py_CLEAR(module);
-  if (module && PyModule_AddIntConstant(module, "stops_at_avx2", AD_STOPS_AT_AVX2 ? 1 : 0)) Py_CLEAR(module);
+  const std::pair<const char*, bool> facts[] = {{"has_avx2", ad::has_avx2}, {"has_avx512", ad::has_avx512}};
+  for (auto [name, holds] : facts) {
+    if (module && PyModule_AddIntConstant(module, name, holds)) Py_CLEAR(module);
+  }
   return module;
 }

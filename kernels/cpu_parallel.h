@@ -10,27 +10,23 @@
 #include <mutex>
 #include <thread>
 
-// `flatten` inlines the whole loop body, so that all of it is compiled for the clone's target.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
-#define AD_CLONED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#define AD_HAS_AVX512 __builtin_cpu_supports("x86-64-v4")
-#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define AD_CLONED __attribute__((flatten, target_clones("avx512f", "fma", "default")))
-#define AD_HAS_AVX512 __builtin_cpu_supports("avx512f")
+// `flatten` inlines the whole loop body, so that all of it is compiled for the function's target.
+#define AD_FLAT __attribute__((flatten, noinline))
+#ifdef __x86_64__
+#define AD_AVX2 AD_FLAT __attribute__((target("avx2,fma")))
+#define AD_AVX512 AD_FLAT __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))
+#define AD_HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature))
 #else
-#define AD_CLONED __attribute__((flatten))
-#define AD_HAS_AVX512 false
-#endif
-
-#if defined(__x86_64__)
-#define AD_AVX2 __attribute__((flatten, noinline, target("avx2,fma")))
-#define AD_STOPS_AT_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !__builtin_cpu_supports("avx512f"))
-#else
-#define AD_AVX2
-#define AD_STOPS_AT_AVX2 false
+#define AD_AVX2 AD_FLAT
+#define AD_AVX512 AD_FLAT
+#define AD_HAS(feature) false
 #endif
 
 namespace ad {
+
+enum InstructionSet { kBaseline, kAvx2, kAvx512 };
+inline const bool has_avx2 = AD_HAS("avx2") && AD_HAS("fma");
+inline const bool has_avx512 = has_avx2 && AD_HAS("avx512f") && AD_HAS("avx512bw") && AD_HAS("avx512dq") && AD_HAS("avx512vl");
 
 // Workers sleep between jobs: BLAS has threads of its own, and needs the cores then.
 class Pool {
@@ -82,18 +78,32 @@ class Pool {
 inline Pool& pool = *new Pool;  // never destroyed: its workers outlive main
 
 template <class Body>
-AD_CLONED void run_range(const Body& body, long begin, long end) {
-  body(begin, end);
+AD_FLAT void run_baseline(const Body& body, long begin, long end) { body(begin, end); }
+template <class Body>
+AD_AVX2 void run_avx2(const Body& body, long begin, long end) { body(begin, end); }
+template <class Body>
+AD_AVX512 void run_avx512(const Body& body, long begin, long end) { body(begin, end); }
+
+// Runs the best build that this processor has. Leaving one out saves compile time.
+template <InstructionSet Least, InstructionSet Most, class Body>
+void run_range(const Body& body, long begin, long end) {
+#ifdef __x86_64__
+  if constexpr (Most == kAvx512) {
+    if (has_avx512) return run_avx512(body, begin, end);
+  }
+  if (has_avx2) return run_avx2(body, begin, end);
+#endif
+  if constexpr (Least == kBaseline) run_baseline(body, begin, end);
 }
 
 // Calls body(begin, end) over [0, count), where one item touches about `cost` elements. No result
 // may depend on how the range is cut, so that the number of threads changes no bit.
-template <class Body>
+template <InstructionSet Least = kBaseline, InstructionSet Most = kAvx512, class Body>
 void parallel_for(long count, long cost, const Body& body) {
   constexpr long worthwhile = 1 << 16;
   const long pieces = std::min({count, count * cost / worthwhile, 4L * pool.threads});
-  if (pool.threads == 1 || pieces < 2) return run_range(body, 0, count);
-  pool.run(pieces, [&](long i) { run_range(body, count * i / pieces, count * (i + 1) / pieces); });
+  if (pool.threads == 1 || pieces < 2) return run_range<Least, Most>(body, 0, count);
+  pool.run(pieces, [&](long i) { run_range<Least, Most>(body, count * i / pieces, count * (i + 1) / pieces); });
 }
 
 // Calls each(i) for i in [0, count), vectorised.

@@ -115,8 +115,10 @@ def measure_in_turns(batch: list[Row], results: Results) -> None:
         for number in range(turns):
             for side, job in jobs[:: -1 if number % 2 else 1]:
                 results.add(side, job, turn[side](job, untimed, timed))
-        for side in [*turn, *reversed(turn)]:
-            results.add(side, "product", turn[side]("product", 1, 1))
+        # Last, so that a step's peak memory is its own.
+        rates = [(side, "product") for side in turn] + [("autodist", "numpy_product")]
+        for side, job in rates + rates[::-1]:
+            results.add(side, job, turn[side](job, 1, 1))
 
 
 def report(table: list[Row], results: Results) -> None:
@@ -135,6 +137,7 @@ def report(table: list[Row], results: Results) -> None:
     flops = 2 * work.PRODUCT[0] * work.PRODUCT[1] * work.PRODUCT[2] / 1e9
     present = [side for side, job in results.facts if job == "product"]
     rates = [f"{side} {flops / results.median(side, 'product'):.0f}" for side in present]
+    rates.append(f"NumPy's BLAS {flops / results.median('autodist', 'numpy_product'):.0f}")
     print(f"\nMatrix products, GFLOP/s on each core: {', '.join(rates)}.")
     if ("torch", "step:dp:medium") in results.facts:
         for side, name in (("autodist", "autodist"), ("torch", "DDP")):

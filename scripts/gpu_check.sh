@@ -82,7 +82,7 @@ else
 fi
 
 # The CPU's results are what the GPU's are compared with, so its kernels are built too.
-"$python" -c 'import autodist.backend._native' 2>/dev/null ||
+"$python" -c 'import autodist.backend._native, autodist.core._twins' 2>/dev/null ||
   step build 90 "$python" setup.py -q build_ext --inplace
 # shellcheck disable=SC2086
 step report 40 "$launcher" ${MPIEXEC_FLAGS:-} -n 2 "$python" "${report[@]}"

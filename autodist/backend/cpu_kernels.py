@@ -134,7 +134,7 @@ def _attention_inputs(operands: Sequence[Any], causal: bool, frame: Frame) -> li
         shape = (*frame.input_shapes[0][:-1], keys)
         starts = _packed(threefry.element_indices(np, shape, firsts) + skip)
     random = starts, key, *threefry.dropout_terms(p)
-    return [*inputs, scale, causal, box[-2].start, *random, native.has_wide_vectors]
+    return [*inputs, scale, causal, box[-2].start, *random, native.has_avx512]
 
 
 def _attention(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndarray]:
@@ -176,5 +176,6 @@ KERNELS: dict[str, Kernel] = {
 
 def preparers(threads: int) -> dict[str, Callable[..., Kernel | None]]:
     """What makes each prepared kernel. Our products beat BLAS on one thread with AVX2 alone."""
-    products = ("linear", "matmul", "outer_sum") if threads == 1 and native.stops_at_avx2 else ()
+    ours = threads == 1 and native.has_avx2 and not native.has_avx512
+    products = ("linear", "matmul", "outer_sum") if ours else ()
     return {"sum": _sum, **{name: partial(_product, name) for name in products}}

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 try:
-    _compiled: Any = importlib.import_module("autodist.core._twins")
+    compiled: Any = importlib.import_module("autodist.core._twins")
 except ImportError:  # there was no compiler, of which the CPU back end warns
-    _compiled = None
+    compiled = None
 
 
 def twinned(function: T) -> T:
     """The compiled function of the same name, or `function` itself."""
-    return function if _compiled is None else _compiled.twin(function)
+    return function if compiled is None else compiled.twin(function)
 
 
 def shared(definition: T) -> T:
     """Hands the twins a class whose slots they use, or a function that they call, by its name."""
-    return definition if _compiled is None else _compiled.learn(definition)
+    return definition if compiled is None else compiled.learn(definition)

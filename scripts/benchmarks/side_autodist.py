@@ -21,6 +21,10 @@ def leaf(placement: str, size: int = 8) -> ad.Tensor:
     return ad.shard_tensor(work.matrix(size), mesh, [PLACEMENTS[placement]], stop_gradient=False)
 
 
+def plain(rows: int, columns: int) -> ad.Tensor:
+    return ad.to_tensor(work.matrix(rows, columns))
+
+
 def add() -> work.Job:
     x, y = leaf("S0"), leaf("S0")
     return work.Job(lambda: x + y, 5000)
@@ -51,7 +55,8 @@ def bare(route: str, size: str) -> work.Job:
     rows = whole[: n // 2].copy()
 
     def columns() -> None:
-        packed = np.ascontiguousarray(rows.reshape(n // 2, 2, n // 2).swapaxes(0, 1))
+        # A ufunc packs strided rows steadily; a plain copy is at times three times slower.
+        packed = np.positive(rows.reshape(n // 2, 2, n // 2).swapaxes(0, 1), order="C")
         comm.Alltoall(packed, np.empty((n, n // 2), np.float32))
 
     runs = {
@@ -91,10 +96,7 @@ def products(size: str) -> work.Job:
     width, tokens = c["width"], work.BATCH // 2 * c["context"]
     layers = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
     sizes = layers * c["layers"] + [(width, c["vocabulary"])]
-    operands = {
-        (a, b): (work.matrix(tokens, a), work.matrix(b, a), work.matrix(tokens, b))
-        for a, b in sizes
-    }
+    operands = {(a, b): (plain(tokens, a), plain(b, a), plain(tokens, b)) for a, b in sizes}
     # Attention has two products forward and four backward, of which a causal mask needs half.
     attention = c["layers"] * 6 * tokens * c["context"] * width
     dense = sum(6 * tokens * a * b for a, b in sizes)
@@ -108,11 +110,17 @@ def products(size: str) -> work.Job:
 
 def product() -> work.Job:
     m, k, n = work.PRODUCT
+    x, w = plain(m, k), plain(n, k)
+    return work.Job(lambda: x @ w.T, 2)
+
+
+def numpy_product() -> work.Job:
+    m, k, n = work.PRODUCT
     x, w = work.matrix(m, k), work.matrix(n, k)
     return work.Job(lambda: x @ w.T, 2)
 
 
 if __name__ == "__main__":
-    jobs = {f.__name__: f for f in (add, chain, reshard, bare, products, product)}
+    jobs = {f.__name__: f for f in (add, chain, reshard, bare, products, product, numpy_product)}
     jobs["step"] = lambda plan, size: work.noting_losses(trainer(plan, size))
     work.serve(jobs, ad.barrier)

@@ -38,6 +38,7 @@ def compare(monkeypatch):
         fused = evaluate(function, arrays)
         with monkeypatch.context() as patch:
             patch.setattr(CPU, "kernels", {})
+            patch.setattr(CPU, "preparers", {})
             wide = [a.astype("float64") if a.dtype.kind == "f" else a for a in arrays]
             reference = evaluate(function, wide)
         tolerance = 2e-5 if arrays[0].dtype == "float32" else 1e-11
@@ -111,7 +112,7 @@ def test_dropout_spreads_nan_and_drops_the_same_elements(compare, dtype):
 class TestAttention:
     @pytest.fixture(autouse=True)
     def vector_width(self, monkeypatch, wide):
-        monkeypatch.setattr("autodist.backend._native.has_wide_vectors", wide)
+        monkeypatch.setattr("autodist.backend._native.has_avx512", wide)
 
     @pytest.mark.parametrize("causal", [False, True])
     @pytest.mark.parametrize(

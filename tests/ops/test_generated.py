@@ -127,13 +127,16 @@ def test_meta_device_gives_the_same_specs(name):
         assert [(y.shape, y.dtype) for y in blank] == [(y.shape, y.dtype) for y in real]
 
 
-@pytest.mark.parametrize("name", [n for n in samples.SAMPLED if n in backend_for("cpu").kernels])
+@pytest.mark.parametrize(
+    "name", [n for n in samples.SAMPLED if n in {"sum", *backend_for("cpu").kernels}]
+)
 def test_reference_kernel_agrees_with_the_fused_one(name, monkeypatch):
     def main():
         return [results(call, samples.leaves(arrays)) for call, arrays in samples.calls(name)]
 
     (fused,) = ad.testing.simulate(main, 1)
     monkeypatch.setattr(backend_for("cpu"), "kernels", {})
+    monkeypatch.setattr(backend_for("cpu"), "preparers", {})
     (reference,) = ad.testing.simulate(main, 1)
     for mine, theirs in zip(fused, reference):
         for pair in zip(chain(*mine), chain(*theirs), strict=True):
