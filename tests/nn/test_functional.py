@@ -135,6 +135,26 @@ def test_values_and_two_orders_of_gradients_equal_pytorch(name, arrays, fixed, s
         assert dtype == (ad.float32 if is_loss else half)
 
 
+@pytest.mark.parametrize("settings", [(2,), (3, 2, 1), ((3, 4), (1, 2), (1, 2), (2, 1), True)])
+def test_a_window_of_minus_infinity_gives_its_gradient_to_no_padding(settings):
+    image = np.full((2, 7, 5), -np.inf)
+    image[1, 1, 1] = 3
+    theirs = torch.tensor(image, requires_grad=True)
+    pooled = torch.nn.functional.max_pool2d(theirs, *settings[:4], ceil_mode=len(settings) > 4)
+    upstream = np.random.default_rng(0).normal(size=pooled.shape)
+    pooled.backward(torch.tensor(upstream))
+
+    def main():
+        mesh = ad.init_mesh(x=-1)
+        for dim in range(3):
+            x = ad.shard_tensor(image, mesh, [ad.Shard(dim)], stop_gradient=False)
+            F.max_pool2d(x, *settings).backward(upstream)
+            np.testing.assert_allclose(x.grad.numpy(), theirs.grad.numpy(), 1e-12)
+
+    for size in (1, 3):
+        ad.testing.simulate(main, size)
+
+
 def traffic(function, *arrays_and_placements):
     """The output's placements, and the collectives and bytes of forward and backward."""
 

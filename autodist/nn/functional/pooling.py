@@ -27,12 +27,21 @@ def _sweeps(
     return sweeps_over(name, _plane(name, x), sizes, strides, dilations, pads, bool(ceil))
 
 
-def _first_max(x: Tensor, axis: int) -> Tensor:
-    """The maximum along a negative `axis`. Of equal elements, the first gets the gradient."""
+def _first_max(x: Tensor, axis: int, start: np.ndarray | int = 0) -> Tensor:
+    """The maximum along a negative `axis`. Of equal elements, the first gets the gradient.
+
+    What lies before `start` is padding of -inf, which gets none.
+    """
     if not x.requires_grad:
         return ops.max(x, axis)
     positions = ops.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (-1 - axis))
-    return ops.sum(ops.where(positions == ops.argmax(x, axis, keepdims=True), x, 0), axis)
+    first = ops.maximum(ops.argmax(x, axis, keepdims=True), start)
+    return ops.sum(ops.where(positions == first, x, 0), axis)
+
+
+def _starts(sweep: Sweep) -> np.ndarray:
+    """The row at which each window starts; a negative one is in the padding."""
+    return np.arange(sweep.stops) * sweep.stride - sweep.before
 
 
 @rounded_once
@@ -46,7 +55,10 @@ def max_pool2d(
 ) -> Tensor:
     """The largest element of each window. `stride` defaults to `kernel_size`."""
     sweeps = _sweeps("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
-    return _first_max(unfold(input, sweeps=sweeps, lowest=True), -3)
+    down, across = (Sweep(*fields) for fields in sweeps)
+    top, left = (np.maximum(-(_starts(each) // each.dilation), 0) for each in (down, across))
+    taps = unfold(input, sweeps=sweeps, lowest=True)
+    return _first_max(taps, -3, top[:, None] * across.size + left)
 
 
 @rounded_once
@@ -62,7 +74,7 @@ def avg_pool2d(
     sweeps = _sweeps("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
     counts = []
     for sweep in (Sweep(*fields) for fields in sweeps):
-        starts = np.arange(sweep.stops) * sweep.stride - sweep.before
+        starts = _starts(sweep)
         margin = sweep.before if count_include_pad else 0
         ends = np.minimum(starts + sweep.size, sweep.length + margin)
         counts.append(ends - np.maximum(starts, -margin))
