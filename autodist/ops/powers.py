@@ -38,8 +38,10 @@ def _kernel(xp: Any, *grads: Array, power: float, copies: tuple[int, ...]) -> Ar
             continue
         if power == 2 and flat.size >= _ROW:
             cut = flat.size // _ROW * _ROW
-            rows, flat = flat[:cut].reshape(-1, _ROW), flat[cut:]
-            sums[at] = xp.einsum("ij,ij->i", rows, rows).sum(dtype=float64) / count
+            rows = flat[:cut].reshape(-1, _ROW)
+            total = xp.einsum("ij,ij->i", rows, rows).sum(dtype=float64)
+            if total != math.inf:  # or else only large parts would overflow
+                sums[at], flat = total / count, flat[cut:]
         sums[at] += (abs(flat).astype(float64) ** power).sum() / count
     return sums
 

@@ -126,3 +126,13 @@ def test_no_gradients_have_norm_zero_and_bad_limits_are_refused():
     assert clip_grad_norm_([], 1).item() == clip_grad_norm_(ad.nn.Parameter([1.0]), 1).item() == 0
     with pytest.raises(ValueError, match="max_norm is -1"):
         clip_grad_norm_([], -1)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_norm_whose_squares_overflow_is_the_same_for_large_and_small_parts(size):
+    def main():
+        w = ad.nn.Parameter(ad.zeros(1600, mesh=ad.init_mesh(x=-1), placements=[ad.Shard(0)]))
+        w.grad = ad.full_like(w, 1e20)
+        return ad.nn.utils.clip_grad_norm_([w], 1).item()
+
+    assert ad.testing.simulate(main, size) == pytest.approx([4e21] * size, rel=1e-6)
