@@ -1,7 +1,10 @@
 """Sorting and searching. Every sort is stable and takes NaN for the largest value, so that no
 layout can change an order."""
 
+import math
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from autodist.backend.base import Array, Frame
 from autodist.core.dispatch import Op
@@ -34,17 +37,45 @@ def _order(xp: Any, x: Array, descending: bool) -> Array:
     return x.shape[-1] - 1 - xp.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
 
 
+def _contenders(rows: np.ndarray, descending: bool, count: int) -> np.ndarray:
+    """Shorter rows whose order starts with the same `count` values: of the groups that a row is
+    dealt into, only the `count` with the best leaders can hold them."""
+    size = math.isqrt(rows.shape[1] // count)
+    if size < 8:  # too little would be dropped to pay for the search
+        return rows
+    dealt = rows.shape[1] // size * size
+    groups = rows[:, :dealt].reshape(len(rows), size, -1)
+    if descending:
+        best = np.argpartition(groups.max(1), -count)[:, -count:]
+    else:
+        best = np.argpartition(np.fmin.reduce(groups, 1), count - 1)[:, :count]
+    kept = groups[np.arange(len(rows))[:, None], :, best].reshape(len(rows), -1)
+    return np.concatenate([kept, rows[:, dealt:]], 1)
+
+
 def _foremost(xp: Any, x: Array, descending: bool, count: int) -> Array:
     """Where the first `count` elements of each row's order lie, from left to right. Sorting
     values alone is vectorised, and so far faster than a stable sort of indices."""
-    edge = xp.sort(x, -1)[..., -count if descending else count - 1, None]
-    missing, edge_missing = x != x, edge != edge
-    tied = (x == edge) | (missing & edge_missing)
-    ahead = ((x > edge) | missing if descending else (x < edge) | edge_missing) & ~tied
-    room = count - ahead.sum(-1, keepdims=True)
-    if (tied.sum(-1, keepdims=True) > room).any():
-        tied &= tied.cumsum(-1) <= room
-    return (xp.flatnonzero(ahead | tied) % x.shape[-1]).reshape(*x.shape[:-1], count)
+    length = x.shape[-1]
+    rows = x.reshape(-1, length)
+    few = _contenders(rows, descending, count) if xp is np else rows
+    edge = xp.sort(few, -1)[:, -count if descending else count - 1, None]
+    near = ~(rows < edge if descending else rows > edge)
+    if xp.count_nonzero(near) > count * len(rows):
+        near = _without_spare_ties(xp, rows, edge, descending, count)
+    return (xp.flatnonzero(near) % length).reshape(*x.shape[:-1], count)
+
+
+def _without_spare_ties(xp: Any, rows: Array, edge: Array, descending: bool, count: int) -> Array:
+    """Marks what comes before `edge` in each row, and its first equals, `count` in all."""
+    missing, edge_missing = rows != rows, edge != edge
+    tied = (rows == edge) | (missing & edge_missing)
+    ahead = ((rows > edge) | missing if descending else (rows < edge) | edge_missing) & ~tied
+    ties, marks = xp.flatnonzero(tied), ahead.reshape(-1)
+    firsts = xp.searchsorted(ties, xp.arange(0, rows.size, rows.shape[1]))
+    places, room = xp.arange(count), count - ahead.sum(-1, keepdims=True)
+    marks[ties[(firsts[:, None] + places)[places < room]]] = True
+    return marks
 
 
 def _sort_kernel(

@@ -38,3 +38,8 @@ def test_an_op_and_its_gradients_match_the_cpu_in_every_float_dtype(name, cuda, 
                 tolerance = max(TOLERANCES[dtype], TOLERANCES["float32"] * bool(single))
                 scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
                 np.testing.assert_allclose(got, wanted, 0, tolerance * scale, err_msg=dtype)
+
+
+def test_topk_takes_the_first_of_equals(cuda):
+    x = ad.to_tensor([[0.0, 5, 1, 5, 0, 7, 5, 0, 0], [3] * 9])
+    assert x.device == "cuda" and ad.topk(x, 2).indices.tolist() == [[5, 1], [0, 1]]
