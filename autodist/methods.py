@@ -6,6 +6,7 @@ down only, so `core` defines the bare class and this module, above both, complet
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -47,7 +48,7 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     "abs": ops.abs,
     "invert": ops.bitwise_invert,
 }
-_FUNCTIONS = "all any argmax argmin astype max mean min prod std sum var"
+_REDUCTIONS = "all any argmax argmin max mean min prod std sum var"
 
 
 def _on_gpu(value: Any) -> bool:
@@ -69,6 +70,18 @@ def _in_place(op: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def _unary(op: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda x: op(x)
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    """`np.sum(x)` calls `x.sum(out=None)`. It gets the global value, as `np.median(x)` does."""
+
+    @wraps(function)
+    def method(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            return getattr(x.numpy(), function.__name__)(*args, **kwargs)
+        return function(x, *args, **kwargs)
+
+    return method
 
 
 def _reshape(x: Tensor, *shape: Any) -> Tensor:
@@ -96,7 +109,7 @@ _MEMBERS: dict[str, Any] = {
     **{f"__r{name}__": _reflected(op) for name, op in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(op) for name, op in _ARITHMETIC.items()},
     **{f"__{name}__": _unary(op) for name, op in _UNARY.items()},
-    **{name: getattr(ops, name) for name in _FUNCTIONS.split()},
+    **{name: _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
     **dlpack.TENSOR_METHODS,
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
@@ -105,6 +118,7 @@ _MEMBERS: dict[str, Any] = {
     "to_device": conversion.to_device,
     "T": property(_transpose),
     "mT": property(ops.matrix_transpose),
+    "astype": ops.astype,
     "reshape": _reshape,
     "backward": backward,
     "clone": placing.clone,
