@@ -16,13 +16,25 @@ from autodist.layout.dtypes import DType
 from autodist.layout.placement import ReduceType
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
-from autodist.ops.elementwise import abs, astype, exp, isfinite, isnan, log, sqrt, where
+from autodist.ops.elementwise import (
+    abs,
+    astype,
+    exp,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    sign,
+    sqrt,
+    where,
+)
 from autodist.ops.placing import laid_as
 from autodist.ops.rules import ORDERED, checked_axes, checked_axis, real_dtype
 from autodist.ops.shape import broadcast_like, reshape
 from autodist.plan.signature import Signature
 
 Axis = int | Sequence[int] | None
+_SMALLEST_NORMAL = 2.0**-1022
 
 
 def _reducing(kind: ReduceType) -> Callable[..., Signature]:
@@ -83,16 +95,33 @@ def _extremum_vjp(g: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> T
     return where(attains, _with_dims(g, x.shape, axes) / sum(attains, axes, keepdims=True), 0)
 
 
+def _quotients(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`prod(x) / x` for finite factors other than 0, by logarithms where `prod(x)` does not fit."""
+    size = abs(prod(x.detach(), axes, keepdims=True))
+    fits = (size >= _SMALLEST_NORMAL) & isfinite(size)
+    direct, logs = where(fits, x, sign(x)), log(abs(where(fits, 1, x)))
+    return prod(direct, axes, keepdims=True) / direct * exp(sum(logs, axes, keepdims=True) - logs)
+
+
 def _prod_vjp(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """The product of the other elements. Zeros are set apart, so nothing is divided by them."""
-    zero = x == 0
-    factors = where(zero, 1, x)
-    others = prod(factors, axes, keepdims=True) / factors
-    zeros_elsewhere = sum(zero, axes, keepdims=True) - astype(zero, int)
+    """The product of the other elements. Zeros, infinities and NaNs cannot be divided out of a
+    product, so they are set apart and counted."""
+
+    def elsewhere(terms: Tensor) -> Tensor:
+        return sum(terms, axes, keepdims=True) - terms
+
+    x = astype(x, dtypes.float64, copy=False)
+    zero, infinite, nan = x == 0, isinf(x), isnan(x)
+    zeros, infinities, nans = (elsewhere(astype(each, int)) for each in (zero, infinite, nan))
+    signs = astype(where(x < 0, -1, 1), x.dtype)
+    others = _quotients(where(zero | infinite | nan, signs, x), axes)
     # With one zero elsewhere the product is 0, but its slope in that element is not.
-    zeros = where(zero, x, 0)
-    vanishing = where(zeros_elsewhere == 1, sum(zeros, axes, keepdims=True) - zeros, 0)
-    return _with_dims(g, x.shape, axes) * others * where(zeros_elsewhere == 0, 1, vanishing)
+    apart = where(zeros == 0, 1, where(zeros == 1, elsewhere(where(zero, x, 0)), 0))
+    apart = apart * where(nans > 0, math.nan, where(infinities > 0, math.inf, 1))
+    # A true zero or infinity outweighs finite factors that overflow or underflow.
+    outweighed = (apart != 1) & (isinf(others) | (others == 0))
+    others = where(outweighed, prod(signs, axes, keepdims=True) * signs, others)
+    return _with_dims(g, x.shape, axes) * (others * apart)
 
 
 def summed(dtype: DType) -> Sequence[DType]:

@@ -95,18 +95,18 @@ def _padded(x: Tensor, axis: int, widths: tuple[int, int], value: float) -> Tens
 
 def _cumprod_vjp(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
     """Solves `later[i] = g[i] + x[i + 1] * later[i + 1]` in doubling strides. Nothing is divided,
-    so zeros in `x` are right at every order."""
+    so zeros in `x` are right at every order, and no padding is multiplied by an infinity."""
     span = range(x.shape[axis])
 
-    def ahead(t: Tensor, stride: int) -> Tensor:
-        return slice_along(
-            _padded(t, axis, (0, stride), 0), axis, range(stride, stride + len(span))
-        )
+    def carried(factors: Tensor, t: Tensor, stride: int) -> Tensor:
+        """`factors[i] * t[i + stride]`, as far as `t` goes."""
+        rows = range(t.shape[axis])
+        return slice_along(factors, axis, rows[:-stride]) * slice_along(t, axis, rows[stride:])
 
-    later, factors, stride = g, ahead(x, 1), 1
+    later, factors, stride = g, slice_along(x, axis, span[1:]), 1
     while stride < len(span):
-        later = later + factors * ahead(later, stride)
-        factors, stride = factors * ahead(factors, stride), 2 * stride
+        later = later + _padded(carried(factors, later, stride), axis, (0, stride), 0)
+        factors, stride = carried(factors, factors, stride), 2 * stride
     return later * slice_along(_padded(out, axis, (1, 0), 1), axis, span)
 
 

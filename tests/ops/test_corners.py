@@ -1,5 +1,8 @@
 """Gradients where a formula would divide by zero, and the errors that bad arguments get."""
 
+import decimal
+import itertools
+import math
 import subprocess
 import sys
 
@@ -8,6 +11,7 @@ import pytest
 
 import autodist as ad
 from tests.support.jobs import ROOT
+from tests.support.layouts import parse
 
 la = ad.linalg
 ZEROS, IDENTITY = np.zeros((2, 2)), np.eye(2)
@@ -39,6 +43,75 @@ def test_a_gradient_is_finite_at_a_corner(function, at, slope):
     np.testing.assert_allclose(ad.grad(function(x).sum(), x)[0].numpy(), slope, atol=1e-12)
 
 
+def product_of(factors):
+    """In decimals, whose exponents reach far beyond a float's."""
+    with decimal.localcontext(traps=[]):
+        return float(math.prod(decimal.Decimal(float(each)) for each in factors))
+
+
+def on_layouts(array, check):
+    """Calls `check` with a matrix as a plain leaf, and cut in three ways."""
+
+    def main():
+        mesh = ad.init_mesh(x=3, y=2)
+        for text in ("S0 S1", "S1 S1", "R S0"):
+            check(ad.shard_tensor(array, mesh, parse(text), stop_gradient=False))
+
+    check(ad.to_tensor(array, stop_gradient=False))
+    ad.testing.simulate(main, 6)
+
+
+@pytest.mark.parametrize(("dtype", "big"), [("float32", 1e30), ("float64", 1e300)])
+def test_the_gradient_of_prod_is_the_product_of_the_others_at_any_size(dtype, big):
+    inf, nan, small = np.inf, np.nan, 1 / big
+    rows = [
+        [inf, 2, -3, 1],
+        [inf, -inf, 2, 1],
+        [inf, 0, 3, 1],
+        [nan, 2, 3, 1],
+        [big, -big, 2, 1],
+        [small, small, -5, 1],
+        [big, big, small, small],
+        [0, big, big, -big],
+        [-inf, small, -small, small],
+        [0, 0, big, big],
+    ]
+    array = np.array(rows, dtype)
+    with np.errstate(over="ignore"):
+        slopes = np.array([[product_of(np.delete(r, i)) for i in range(4)] for r in array], dtype)
+
+    def check(x):
+        (grad,) = ad.grad(x.prod(1), x, ad.full(len(rows), -2, dtype))
+        np.testing.assert_allclose(grad.numpy(), -2 * slopes, max(np.finfo(dtype).eps, 1e-12))
+
+    on_layouts(array, check)
+
+
+def test_the_gradient_of_cumulative_prod_takes_infinities_and_overflow():
+    array = np.array([[2, 3, np.inf], [1e-200, 1e200, 1e200]])
+
+    def check(x):
+        (grad,) = ad.grad(ad.cumulative_prod(x, 1).sum(), x)
+        # The slopes of a + ab + abc are 1 + b + bc, a + ac and ab.
+        np.testing.assert_allclose(grad.numpy(), [[np.inf, np.inf, 6], [np.inf, 1, 1]])
+
+    on_layouts(array, check)
+
+
+def test_numpys_reductions_read_the_global_value():
+    array = np.arange(-3.0, 12).reshape(5, 3)
+    calls = [np.sum, np.prod, np.mean, np.max, np.min, np.any, np.all, np.argmax, np.argmin, np.var]
+    calls += [lambda a: np.std(a, 0, ddof=1), lambda a: np.sum(a, 1, "float32", keepdims=True)]
+
+    def check(x):
+        for call in calls:
+            found, expected = call(x), call(array)
+            assert type(found) is type(expected)
+            np.testing.assert_array_equal(found, expected, strict=True)
+
+    on_layouts(array, check)
+
+
 def test_logsumexp_takes_infinities():
     rows = np.array([[-np.inf, -np.inf], [np.inf, 0], [np.nan, 0]])
     np.testing.assert_array_equal(ad.logsumexp(rows, 1).numpy(), [-np.inf, np.inf, np.nan])
@@ -66,6 +139,21 @@ def test_topk_is_the_start_of_a_stable_sort_among_ties_and_nans(largest):
 
     for size in (1, 3):
         ad.testing.simulate(main, size)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("levels", [1, 40, 10**6])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_topk_of_long_rows_takes_the_first_of_equals(largest, levels, dtype):
+    rng = np.random.default_rng(0)
+    ranks = rng.integers(levels, size=(6, 2003))
+    ranks[0, -1], ranks[1, -1] = -1, levels
+    ranks[rng.random(ranks.shape) < np.c_[[0, 0, 0.002, 0.5, 0.998, 1]]] = 10**7
+    array = np.where(ranks == 10**7, np.nan if dtype == "float32" else ranks, ranks).astype(dtype)
+    order = np.argsort(-ranks if largest else ranks, 1, kind="stable")
+    for k, rows in itertools.product((1, 23), (slice(2), slice(None))):
+        found = ad.topk(array[rows], k, largest=largest).indices
+        np.testing.assert_array_equal(found.numpy(), order[rows, :k])
 
 
 def test_scalars_and_lists_lose_nothing_to_the_tensors_dtype():
