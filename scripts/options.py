@@ -49,6 +49,17 @@ def _within(kind: type, low: float, high: float = float("inf")) -> Callable[[str
     return number
 
 
+def _warn_of_idle_ranks(args: argparse.Namespace, data_parallel: int) -> None:
+    needed = data_parallel * (args.microbatches if args.pp > 1 else 1)
+    if data_parallel > 1 and args.batch < needed and ad.get_rank() == 0:
+        when = f" under --microbatches {args.microbatches}" if args.pp > 1 else ""
+        print(
+            f"train.py: warning: --batch {args.batch} leaves some of the {data_parallel} "
+            f"data-parallel ranks without a sequence{when}; give --batch {needed} or more.",
+            file=sys.stderr,
+        )
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Trains a GPT on a text. The loss curve is the same under every plan.",
@@ -115,6 +126,7 @@ def parse() -> argparse.Namespace:
     for flag, folder in (("--checkpoint", args.checkpoint), ("--export", args.export)):
         if folder and not _can_hold_files(folder):  # found now, and not when the work is done
             refuse(f"cannot write {flag} {folder}; give a folder that you may write to.")
+    _warn_of_idle_ranks(args, ranks // group)
     if args.lr is None:
         args.lr = 5e-5 if args.init else 3e-3
     return args

@@ -73,6 +73,48 @@ def test_a_text_of_just_one_window_trains_alike_however_it_was_saved(tmp_path):
     assert logs[0] == logs[1] and len(logs[0].splitlines()) == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_says_how_a_text_is_read(encoding, tmp_path):
+    import corpus
+
+    path, saved = tmp_path / "text", "\ufeffañ\r\n日本🙂".encode(encoding)
+    path.write_bytes(saved)
+    assert bytes(corpus.Windows(path, corpus.Bytes(), 2, 1).tokens) == "añ\n日本🙂".encode()
+    path.write_bytes(saved[:-1])
+    with pytest.raises(SystemExit, match=f"not valid {encoding}.*save it as UTF-8"):
+        corpus.Windows(path, corpus.Bytes(), 2, 1)
+
+
+def test_invalid_utf_8_is_refused_unless_the_tokens_are_bytes(tmp_path):
+    import corpus
+
+    path, saved = tmp_path / "text", "café au lait".encode("latin-1")
+    path.write_bytes(saved)
+    assert bytes(corpus.Windows(path, corpus.Bytes(), 2, 1).tokens) == saved
+    with pytest.raises(SystemExit, match=r"not valid utf-8.*save it as UTF-8"):
+        corpus.Windows(path, object(), 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--batch 3", ["4"]),
+        ("--batch 4", []),
+        ("--batch 2 --tp 2", []),
+        ("--batch 7 --pp 2", ["8"]),
+        ("--batch 1 --pp 4", []),
+    ],
+)
+def test_a_run_and_its_dry_run_warn_alike_of_idle_ranks(flags, advice, monkeypatch, capsys):
+    import options
+
+    for size, dry in ((4, ""), (1, "--dry-run 4")):
+        monkeypatch.setattr(sys, "argv", f"train.py {flags} {dry}".split())
+        with ad.debug.fake_world(size):
+            options.parse()
+        assert re.findall(r"warning: .*give --batch (\d+)", capsys.readouterr().err) == advice
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
