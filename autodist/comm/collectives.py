@@ -7,7 +7,8 @@ On both paths every member ends with the same bits.
 
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,10 +18,10 @@ from autodist.backend import backend_for
 from autodist.backend.base import Array, Backend
 from autodist.comm.channel import Channel, Steps, Wait
 from autodist.comm.header import Call
-from autodist.comm.transport import GroupCollectives
+from autodist.comm.transport import Buffer, GroupCollectives, Request
 from autodist.layout.dtypes import accumulator, is_inexact
 from autodist.layout.placement import ReduceType
-from autodist.layout.split import part_range
+from autodist.layout.split import Shape, part_range
 from autodist.plan.stages import reduces_directly
 
 SMALL_GROUP = 8
@@ -28,6 +29,8 @@ SMALL_GROUP = 8
 _LIBRARY_BYTES = 2**31 - 1
 
 Group = tuple[int, ...]
+_Start = Callable[[Buffer], Request]
+"""Begins one of the library's collectives, whose result goes to the given buffer."""
 
 
 def agree(channel: Channel, call: Call, group: Group) -> None:
@@ -46,16 +49,14 @@ def agree(channel: Channel, call: Call, group: Group) -> None:
 def all_reduce(
     channel: Channel, call: Call, backend: Backend, group: Group, part: Array, kind: ReduceType
 ) -> Steps[Array]:
+    """Every member gets the reduction of everyone's `part`.
+
+    Small parts go whole to every peer. Of large ones each member reduces a share, and sends it on.
+    """
     size, own = len(group), group.index(channel.rank)
     library = _library(channel, call, backend, group, part.nbytes * 2)
     if library and _sums(kind, part):
-        source = part.astype(accumulator(part.dtype), copy=False)
-        total = backend.empty(part.shape, source.dtype)
-        sent, (received, unpack) = backend.outgoing(source), backend.incoming(total)
-        yield Wait([library.sum(sent, received, source.dtype)], call)
-        if unpack:
-            unpack()
-        return total.astype(part.dtype, copy=False)
+        return (yield from _sum(call, backend, part, part.shape, library.sum))
     if not library and reduces_directly(part.nbytes, size):
         parts = [part if i == own else backend.empty(part.shape, part.dtype) for i in range(size)]
         yield from channel.swap(call, backend, group, [part] * size, parts)
@@ -94,14 +95,8 @@ def reduce_scatter(
     mine = pieces[own]
     library = _library(channel, call, backend, group, nbytes * 2)
     if library and _sums(kind, mine):
-        source = pack(backend, pieces).astype(accumulator(mine.dtype), copy=False)
-        total = backend.empty(mine.shape, source.dtype)
-        sent, (received, unpack) = backend.outgoing(source), backend.incoming(total)
-        counts = [piece.size for piece in pieces]
-        yield Wait([library.sum_scatter(sent, received, counts, source.dtype)], call)
-        if unpack:
-            unpack()
-        return total.astype(mine.dtype, copy=False)
+        start = partial(library.sum_scatter, counts=[piece.size for piece in pieces])
+        return (yield from _sum(call, backend, pack(backend, pieces), mine.shape, start))
     total = backend.empty(mine.shape, mine.dtype)
     parts = _inboxes(backend, mine, len(group), own, total)
     if library:
@@ -158,7 +153,7 @@ def pack(backend: Backend, pieces: Sequence[Array | None]) -> Array:
     return backend.xp.concatenate([piece.reshape(-1) for piece in present])
 
 
-def carve(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+def carve(flat: Array, shapes: Sequence[Shape]) -> list[Array]:
     """Consecutive views of `flat` with the given shapes."""
     ends = list(accumulate(map(math.prod, shapes), initial=0))
     return [flat[a:b].reshape(shape) for a, b, shape in zip(ends, ends[1:], shapes)]
@@ -167,6 +162,7 @@ def carve(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
 def _library(
     channel: Channel, call: Call, backend: Backend, group: Group, nbytes: int
 ) -> GroupCollectives | None:
+    """The library's collectives, once the members agree, or None to send point to point."""
     if len(group) <= SMALL_GROUP or nbytes > _LIBRARY_BYTES:
         return None
     if backend.device == "cuda" and backend.cuda_aware_mpi:
@@ -187,6 +183,16 @@ def _inboxes(backend: Backend, mine: Array, size: int, own: int, total: Array) -
         mine if i == own else total if i == first else backend.empty(mine.shape, mine.dtype)
         for i in range(size)
     ]
+
+
+def _sum(
+    call: Call, backend: Backend, part: Array, shape: Shape, start: Callable[..., Request]
+) -> Steps[Array]:
+    """The result, of `shape`, of one of the library's sums. Half precision travels widened."""
+    wide = accumulator(part.dtype)
+    sent, total = backend.outgoing(part.astype(wide, copy=False)), backend.empty(shape, wide)
+    yield from _fill(backend, total, call, lambda to: start(sent, to, dtype=wide))
+    return total.astype(part.dtype, copy=False)
 
 
 def _gather(
@@ -219,18 +225,22 @@ def _transpose(
 
 
 def _scatter_into(
-    backend: Backend, slots: Sequence[Array | None], call: Call, start: Any
+    backend: Backend, slots: Sequence[Array | None], call: Call, start: _Start
 ) -> Steps[None]:
     """Has `start` fill one flat buffer, and copies its pieces into the slots."""
     present = [slot for slot in slots if slot is not None]
     dtype = present[0].dtype if present else np.dtype(np.uint8)
     flat = backend.empty((sum(slot.size for slot in present),), dtype)
-    buffer, unpack = backend.incoming(flat)
+    yield from _fill(backend, flat, call, start)
+    for slot, view in zip(present, carve(flat, [slot.shape for slot in present])):
+        slot[...] = view
+
+
+def _fill(backend: Backend, array: Array, call: Call, start: _Start) -> Steps[None]:
+    buffer, unpack = backend.incoming(array)
     yield Wait([start(buffer)], call)
     if unpack:
         unpack()
-    for slot, view in zip(present, carve(flat, [slot.shape for slot in present])):
-        slot[...] = view
 
 
 def _counts(arrays: Sequence[Array | None]) -> list[int]:

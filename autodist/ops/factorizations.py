@@ -26,7 +26,7 @@ def _batched(
     name: str, cores: Callable[..., Sequence[Shape]], real: str = "", **declaration: Any
 ) -> Op:
     """Declares an op on matrices of shape (m, n), whose outputs' last dims `cores` gives. The
-    outputs named in `real` are real for complex matrices too."""
+    output named `real` is real for complex matrices too."""
 
     def rule(x: Spec, full: bool = False) -> Signature:
         batch, (m, n) = range(x.ndim - 2), x.shape[-2:]
@@ -41,13 +41,9 @@ def _batched(
     return Op(name, "x", rule=rule, dtypes=dtypes, **declaration)
 
 
-def _identity(x: Tensor, size: int) -> Tensor:
-    return eye(size, dtype=bool, device=x.device)
-
-
 def _dominant(x: Tensor) -> Tensor:
     """For samples: a matrix far from singular."""
-    return x + 7 * _identity(x, x.shape[-1])
+    return x + 7 * eye(x.shape[-1], dtype=bool, device=x.device)
 
 
 def _solve_rule(a: Spec, b: Spec) -> Signature:
