@@ -12,6 +12,7 @@
 #include "cpu_panel.h"
 #include "cpu_rows.h"
 
+AD_BEGIN_INLINED
 namespace ad::cpu {
 
 template <class T>
@@ -206,3 +207,4 @@ void attention_grad(Strided<T> dq, Strided<T> dk, Strided<T> dv, Strided<const T
 }
 
 }  // namespace ad::cpu
+AD_END_INLINED

@@ -4,6 +4,7 @@
 #include "cpu_binding.h"
 #include "cpu_parallel.h"
 
+AD_BEGIN_INLINED
 namespace ad::cpu {
 
 template <class T>
@@ -65,3 +66,4 @@ void adam(Rows<T> weight, Rows<const T> grad, Rows<T> mean, Rows<T> square, doub
 }
 
 }  // namespace ad::cpu
+AD_END_INLINED

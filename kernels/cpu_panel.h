@@ -3,6 +3,9 @@
 
 #include <type_traits>
 
+#include "cpu_parallel.h"
+
+AD_BEGIN_INLINED
 namespace ad::cpu {
 
 template <class T, int VectorBytes>
@@ -86,3 +89,4 @@ inline void transpose(T* to, long to_row, const T* from, long from_row, long row
 }
 
 }  // namespace ad::cpu
+AD_END_INLINED

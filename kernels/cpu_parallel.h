@@ -12,6 +12,14 @@
 
 // `flatten` inlines the whole loop body, so that all of it is compiled for the function's target.
 #define AD_FLAT __attribute__((flatten, noinline))
+// Clang's goes only one call deep, so there all that lies between these two is always inlined.
+#ifdef __clang__
+#define AD_BEGIN_INLINED _Pragma("clang attribute push(__attribute__((always_inline)), apply_to = function)")
+#define AD_END_INLINED _Pragma("clang attribute pop")
+#else
+#define AD_BEGIN_INLINED
+#define AD_END_INLINED
+#endif
 #ifdef __x86_64__
 #define AD_AVX2 AD_FLAT __attribute__((target("avx2,fma")))
 #define AD_AVX512 AD_FLAT __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))

@@ -14,6 +14,7 @@
 
 namespace ad::cpu {
 
+AD_BEGIN_INLINED
 class Product {
   using Vector = Panel<float, 32>::Vector;
   using Operand = Matrix<const float>;
@@ -170,6 +171,7 @@ class Product {
     }
   }
 };
+AD_END_INLINED
 
 AD_AVX2 inline void multiply(Rows<float> out, Matrix<const float> a, Matrix<const float> b, const float* bias) {
   Product::multiply(out.data, a, b, bias);

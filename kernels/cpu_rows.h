@@ -6,6 +6,7 @@
 #include "cpu_binding.h"
 #include "cpu_parallel.h"
 
+AD_BEGIN_INLINED
 namespace ad::cpu {
 
 template <class Each>
@@ -181,3 +182,4 @@ void norm_grad(Rows<T> x_grad, Rows<T> weight_grad, Rows<const T> upstream, Rows
 }
 
 }  // namespace ad::cpu
+AD_END_INLINED
