@@ -65,10 +65,9 @@ class Backend:
         """
         if name == "permute_dims":
             return methodcaller("transpose", attrs["axes"])
-        if name == "reshape" and math.prod(map(len, frame.input_boxes[0])) == math.prod(
-            frame.shape
-        ):
-            return methodcaller("reshape", frame.shape)
+        if name == "reshape":  # unless its window holds more than this rank's part
+            whole = math.prod(map(len, frame.input_boxes[0])) == math.prod(frame.shape)
+            return methodcaller("reshape", frame.shape) if whole else None
         return None
 
     def from_host(self, array: np.ndarray) -> Array:

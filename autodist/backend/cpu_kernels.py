@@ -15,8 +15,10 @@ from autodist.layout.dtypes import DType
 from autodist.layout.split import box_shape
 
 native: Any = importlib.import_module("autodist.backend._native")
+if not hasattr(native, "matmul"):  # as when an editable install's sources have moved on
+    raise ImportError("they were built from older sources")
 
-_THINNEST = 16
+_OUR_THICKNESSES = range(16, 1024)
 _packed: Callable[..., ndarray] = partial(np.asarray, order="C")
 
 
@@ -40,10 +42,10 @@ def _sum(dtype: DType, frame: Frame, axes: tuple[int, ...], keepdims: bool) -> K
 
 
 def _product(name: str, dtype: DType, frame: Frame) -> Kernel | None:
-    """Thin products, and stacks of them, are left to BLAS."""
+    """BLAS keeps stacks of products, thin ones, and those so thick that its packing pays."""
     x, y = map(box_shape, frame.input_boxes[:2])
-    sizes = (math.prod(x[:-1]), x[-1], frame.shape[-1])
-    if dtype != np.float32 or min(sizes) < _THINNEST or (name == "matmul" and len(y) > 2):
+    suits = min(math.prod(x[:-1]), x[-1], frame.shape[-1]) in _OUR_THICKNESSES
+    if dtype != np.float32 or not suits or (name == "matmul" and len(y) > 2):
         return None
     return partial(getattr(native, name), partial(np.empty, frame.shape, dtype))
 

@@ -5,6 +5,7 @@ import pytest
 
 import autodist as ad
 from autodist.backend import _native, backend_for, cpu_kernels
+from autodist.backend.base import Frame
 from autodist.nn import functional as F
 
 pytestmark = pytest.mark.skipif(not _native.has_avx2, reason="the kernel needs AVX2")
@@ -81,3 +82,12 @@ def test_layers_use_it_on_any_leading_dims(ranks, monkeypatch):
     assert_product(shifted, x, w.T, 2.0)
     assert_product(x_grad, upstream.swapaxes(0, 1), w)
     assert_product(w_grad, upstream.reshape(-1, 20).T, x.swapaxes(0, 1).reshape(-1, 18))
+
+
+@pytest.mark.parametrize(("m", "ours"), [(15, False), (16, True), (1023, True), (1024, False)])
+def test_blas_keeps_the_thinnest_and_the_thickest_products(m, ours, monkeypatch):
+    monkeypatch.setattr(_native, "has_avx512", False)
+    shapes = (m, 2048), (2048, 2048), (m, 2048)
+    boxes = tuple(tuple(map(range, shape)) for shape in shapes)
+    frame = Frame(shapes[:2], boxes[:2], shapes[2:], boxes[2:], ad.float32, shapes[2])
+    assert (cpu_kernels.preparers(threads=1)["matmul"](ad.float32, frame) is not None) == ours
