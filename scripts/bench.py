@@ -110,8 +110,8 @@ def measure_in_turns(batch: list[Row], results: Results) -> None:
     turns, untimed, timed = TURNS[batch[0].part]
     with ExitStack() as stack:
         turn = {side: stack.enter_context(sides.started(side)) for side in dict(jobs)}
-        for side, job in jobs:
-            turn[side](job, 2 * untimed + 1, 0)
+        for side, job in jobs:  # at least twice, since DDP rebuilds its buckets in its second step
+            turn[side](job, 2 * untimed + 2, 0)
         for number in range(turns):
             for side, job in jobs[:: -1 if number % 2 else 1]:
                 results.add(side, job, turn[side](job, untimed, timed))

@@ -6,10 +6,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 FOLDER = Path(__file__).parent
 LAUNCHER = ["mpiexec", "-n", "2"]
@@ -39,27 +40,33 @@ def started(side: str) -> Iterator[Turn]:
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
         server.bind(f"{folder}/turns")
         server.listen()
-        server.settimeout(_START_SECONDS)
+        server.settimeout(0.1)
         command = [*launcher, sys.executable, FOLDER / f"side_{side}.py", f"{folder}/turns"]
         environment = {**ENVIRONMENT, "RENDEZVOUS": f"{folder}/store"}
         process = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment)
         )
-        lines = []
+        lines: list[tuple[socket.socket, TextIO]] = []
 
         def turn(job: str, untimed: int, timed: int) -> list[dict[str, Any]]:
-            for line in lines:
-                print(job, untimed, timed, file=line, flush=True)
-            answers = [line.readline() for line in lines]
-            if not all(answers):
+            try:
+                for connection, _ in lines:
+                    connection.sendall(f"{job} {untimed} {timed}\n".encode())
+                return [json.loads(answers.readline()) for _, answers in lines]
+            except TimeoutError:
+                sys.exit(f"bench.py: the {side} side hung in {job} for {_TURN_SECONDS} seconds.")
+            except (OSError, json.JSONDecodeError):
                 sys.exit(f"bench.py: the {side} side failed in {job}; its error is above.")
-            return list(map(json.loads, answers))
 
         try:
-            for _ in range(ranks):
-                connection = stack.enter_context(server.accept()[0])
-                connection.settimeout(_TURN_SECONDS)
-                lines.append(stack.enter_context(connection.makefile("rw")))
+            deadline = time.monotonic() + _START_SECONDS
+            while len(lines) < ranks:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"bench.py: the {side} side did not start; any error is above.")
+                with suppress(TimeoutError):
+                    connection = stack.enter_context(server.accept()[0])
+                    connection.settimeout(_TURN_SECONDS)
+                    lines.append((connection, stack.enter_context(connection.makefile())))
             yield turn
         except BaseException:
             process.terminate()
