@@ -32,10 +32,6 @@ inline bool is_bare(Object x) {
   return Tensor.covers(x) && Tensor.spec.in(x) && attribute(type, names.saved) == Tensor.saved && attribute(type, names.data) == Tensor.reads_data;
 }
 
-inline Ref part_of(Object x) { return Tensor.is(x) ? share(Tensor.data(x)) : attribute(x, names.data); }
-
-inline Ref node_of(Object x) { return Tensor.is(x) ? share(Tensor.node(x)) : attribute(x, names.node); }
-
 inline Ref wrapped(Object x) {
   if (!Tensor.covers(x)) return share(x);
   if (!is_bare(x)) return call(Object(TensorWrapper.type), {x});
@@ -84,11 +80,13 @@ inline bool runs_plainly(Object context, Object step) { return Step.plain(step) 
 
 // `run_step`.
 inline Ref run(Object context, Object step, Items operands) {
-  if (!runs_plainly(context, step)) return call(run_step, {context, step, tuple_of(operands)});
+  const auto in_python = [&] { return call(run_step, {context, step, tuple_of(operands)}); };
+  if (!runs_plainly(context, step)) return in_python();
   Refs parts(operands.size), marks(operands.size + 1);
   marks.push(share(Step.digest(step)));
   for (Object x : operands) {
     const bool is_tensor = Tensor.covers(x);
+    if (!is_tensor && x != Py_None && !PyFloat_CheckExact(x) && !PyLong_Check(x)) return in_python();  // perhaps a tensor's proxy
     parts.push(is_tensor ? part_of(x) : share(x));
     marks.push(is_tensor ? share(Tensor.fingerprint(x)) : mark_of_scalar(x));
   }
@@ -131,7 +129,8 @@ inline Ref cached_step(Object context, Object op, Items operands, Object keyword
   }
   key.push(own(PyLong_FromUnsignedLongLong(mask)));
   for (Py_ssize_t i = 0; i < attrs; ++i) key.push(own(PyTuple_Pack(2, PyTuple_GET_ITEM(keywords, i), operands.items[operands.size + i])));
-  const Object step = find(share(Context.cache(context)), tuple_of(key));
+  const Ref cache = share(Context.cache(context));  // hashing runs Python code, which may replace it
+  const Object step = find(cache, tuple_of(key));
   return step ? share(step) : Ref();
 }
 

@@ -93,7 +93,7 @@ inline Ref backward(Object node, Object grad, const std::vector<char>& wanted) {
 }
 
 inline void contribute(Object pending, Object node, Ref term) {
-  if (Tensor.spec(Tensor.require(term)) != Node.spec(node)) term = call(fitted, {term, Node.spec(node)});
+  if (spec_of(term) != Node.spec(node)) term = call(fitted, {term, Node.spec(node)});
   if (Object terms = find(pending, node)) return void(call(merge, {terms, term}));
   const Ref terms = own(PyList_New(1));
   PyList_SET_ITEM(Object(terms), 0, term.release());
@@ -103,9 +103,9 @@ inline void contribute(Object pending, Object node, Ref term) {
 // Whether the node's gradient is one term that can be used as it lies.
 inline bool is_ready(Object node, Object terms, Object unsettled) {
   if (!OpNode.is(node) || !terms || !PyList_CheckExact(terms) || PyList_GET_SIZE(terms) != 1) return false;
-  if (Items(OpNode.specs(node)).size != 1 || truth(Node.hooks(node))) return false;
+  if (Items(OpNode.specs(node)).size != 1 || truth(Node.hooks(node)) || OpNode.saved(node) == Py_None) return false;
   const Object spec = Node.spec(node);
-  const bool lies_so = Tensor.spec(Tensor.require(PyList_GET_ITEM(terms, 0))) == spec;
+  const bool lies_so = spec_of(PyList_GET_ITEM(terms, 0)) == spec;
   return (lies_so && !truth(attribute(attribute(spec, names.layout), names.partial))) || contains(unsettled, node);
 }
 

@@ -194,7 +194,12 @@ inline Object current, scalar_token, scalar_mark, run_step, fitted, merge;
 
 // Interned attribute names.
 inline struct {
-  Object data, node, saved, layout, partial, freed, recover;
+  Object data, node, spec, saved, layout, partial, freed, recover;
 } names;
+
+// A subclass of Tensor, or a proxy for one, may run Python code to give these.
+inline Ref part_of(Object x) { return Tensor.is(x) ? share(Tensor.data(x)) : attribute(x, names.data); }
+inline Ref node_of(Object x) { return Tensor.is(x) ? share(Tensor.node(x)) : attribute(x, names.node); }
+inline Ref spec_of(Object x) { return Tensor.is(x) ? share(Tensor.spec(x)) : attribute(x, names.spec); }
 
 }  // namespace ad::core

@@ -45,6 +45,7 @@ inline Ref run_ops(Object, Items arguments, Object) {
   Ref spare;
   Object latest = nullptr, earlier = nullptr;  // tensors made here, to which nothing refers weakly
   for (Object op : Items(arguments[0])) {
+    checked(PyErr_CheckSignals());  // Ctrl-C is otherwise seen only once Python code runs
     const Items fields(op), inputs(fields[2]), outputs(fields[3]), constants(fields[5]);  // as in `_Resolved`
     const Items needed(Step.needed(Step.require(fields[0])));
     {

@@ -34,10 +34,7 @@ def schedule(
                 earliest_first.append(parent)
         runs = not needed.isdisjoint(node.parents)
         if runs and node.freed:
-            raise RuntimeError(
-                f"backward reached {node.name}, whose saved values an earlier backward has freed. "
-                "Run the forward pass again, or pass retain_graph=True to the first backward."
-            )
+            node.refuse_freed()
         if runs or (targets is not None and node in targets):
             needed.add(node)
             earliest_first.append(node)

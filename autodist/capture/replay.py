@@ -72,10 +72,8 @@ def _overwriting(step: Step, dying: Sequence[int]) -> tuple[int, int, type, int]
     kernel, frame, dtype = step.kernel, step.frame, step.spec.dtype
     if not (isinstance(kernel, np.ufunc) and frame and kernel.signature is None and kernel.nin < 3):
         return None
-    shapes, saved = (
-        list(map(box_shape, frame.input_boxes)),
-        step.recipe.saves if step.recipe else (),
-    )
+    shapes = list(map(box_shape, frame.input_boxes))
+    saved = step.recipe.saves if step.recipe else ()
     free = [at for at in dying if shapes[at] and at not in saved]
     if not free or 0 in frame.shape or any(shape not in ((), frame.shape) for shape in shapes):
         return None
@@ -152,10 +150,8 @@ class Replay:
             None if isinstance(x, Value) else (_as_part(x, taped), scalar_mark(x))
             for x in instruction.operands
         ]
-        bare, dying = (
-            step_for(instruction, False),
-            [i for i, at in enumerate(inputs) if at in finished],
-        )
+        bare = step_for(instruction, False)
+        dying = [i for i, at in enumerate(inputs) if at in finished]
         plans = [_overwriting(step, dying) for step in (bare, taped)]
         return _Resolved(taped, bare, inputs, outputs, finished, constants, plans)
 

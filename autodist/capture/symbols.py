@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from autodist.capture.graph import Region, Value
+from autodist.core.dispatch import Tagged
 from autodist.core.node import Node
 from autodist.core.tensor import Tensor
 
@@ -37,7 +38,7 @@ class Symbol:
     __getattr__ = __getitem__ = __array__ = __array_ufunc__ = _refuse
 
 
-class Number(int):
+class Number(Tagged):
     """A number that the random stream gives only when the program runs."""
 
     symbol: Symbol

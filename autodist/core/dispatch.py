@@ -1,5 +1,6 @@
 """The one point through which every op runs."""
 
+import inspect
 import time
 from collections.abc import Sequence
 from itertools import count, repeat
@@ -19,7 +20,13 @@ from autodist.core.twins import shared, twinned
 OPS: dict[str, "Op"] = {}
 """Every op, by name."""
 
-_OPERANDS = (Tensor, float, int, complex, type(None))
+
+class Tagged(int):
+    """An int that tells an interceptor more than its value, and so reaches it as it is."""
+
+
+_SCALARS = (float, int, bool, complex, type(None))
+_NUMBERS: Any = ((int, int), (float, np.floating), (complex, np.complexfloating))
 
 
 @twinned
@@ -43,11 +50,15 @@ def _dispatch(op: "Op", /, *operands: Any, **attrs: Any) -> Any:
     return run_step(context, step, operands)
 
 
+_SIGNATURE = inspect.signature(lambda *operands, **attrs: None)
+
+
 class Op(Declaration):
     """A declared op. Calling it moves the operands, runs the kernel and tapes the result."""
 
     def __init__(self, name: str, operands: str, **declaration: Any) -> None:
         super().__init__(name, operands, **declaration)
+        self.__signature__ = _SIGNATURE  # `inspect` finds none in a compiled `__call__`
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"an op named {name!r} is already declared.")
 
@@ -55,10 +66,16 @@ class Op(Declaration):
 
 
 def _operand(value: Any) -> Any:
-    """NumPy's scalars are weak, as Python's are. Other host data becomes a plain tensor."""
-    if isinstance(value, np.generic):
-        return value.item()
-    return value if isinstance(value, _OPERANDS) else from_host(value)
+    """A number becomes exactly Python's own, since NumPy lets no other take an array's dtype.
+    Other host data becomes a plain tensor."""
+    if isinstance(value, (Tensor, Tagged)) or type(value) in _SCALARS:
+        return value
+    if isinstance(value, np.generic) and type(value := value.item()) in _SCALARS:
+        return value
+    for kind, family in _NUMBERS:
+        if isinstance(value, (kind, family)):
+            return kind(value)
+    return from_host(value)
 
 
 @shared

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from autodist.core.twins import shared
 from autodist.layout.spec import Spec
@@ -40,6 +40,12 @@ class Node:
 
     def free(self) -> None:
         """Drops what was saved for `backward`."""
+
+    def refuse_freed(self) -> NoReturn:
+        raise RuntimeError(
+            f"backward reached {self.name}, whose saved values an earlier backward has freed. "
+            "Run the forward pass again, or pass retain_graph=True to the first backward."
+        )
 
 
 @shared

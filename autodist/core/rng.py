@@ -16,10 +16,6 @@ _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
-class Key(int):
-    """The Threefry key of one random op."""
-
-
 def seed(n: int) -> None:
     """Restarts the random stream. Every rank must use the same `n`; without a call it is 0."""
     context = current()
@@ -55,13 +51,13 @@ def rewind_stream(position: Any) -> None:
         context.seed, context.draws = position
 
 
-def next_key() -> Key:
-    """Advances the stream. Every rank does so, whether or not it holds a part of the result."""
+def next_key() -> int:
+    """The Threefry key of one random op. Every rank takes it, even with no part of the result."""
     context = current()
     if context.tracer is not None:
         return context.tracer.stream("next_key")
     context.draws += 1
-    return Key(_mix(_mix(context.seed) + context.draws * _GOLDEN))
+    return _mix(_mix(context.seed) + context.draws * _GOLDEN)
 
 
 def elements_before(shape: Shape) -> int:

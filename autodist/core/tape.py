@@ -148,6 +148,8 @@ class OpNode(Joint):
 
     def backward(self, grad: Any, wanted: Sequence[bool]) -> Sequence[Any]:
         recipe = self.recipe
+        if self.saved is None and recipe.saves:  # by a backward inside a hook of this one
+            self.refuse_freed()
         values = [grad]
         for position, saved in zip(recipe.saves, self.saved or ()):
             if type(saved) is TensorWrapper:

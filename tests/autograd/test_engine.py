@@ -284,3 +284,11 @@ def test_an_average_of_large_integers_does_not_overflow():
         return ad.shard_tensor([2**62 + 1, -7], ad.init_mesh(x=3), placements).tolist()
 
     assert simulate(main, 3)[0] == [2**62 + 1, -7]
+
+
+def test_a_hook_whose_own_backward_frees_the_tape_ahead_is_told_so():
+    inner = ad.tanh(leaf([1.0, 2.0]))
+    outer = inner * inner
+    outer.register_hook(lambda g: inner.backward(g))
+    with pytest.raises(RuntimeError, match="tanh, whose saved values an earlier backward has"):
+        outer.sum().backward()

@@ -1,5 +1,6 @@
 """Tensors, meshes and modes behave as Python's protocols lead a user to expect."""
 
+import enum
 import pickle
 
 import numpy as np
@@ -66,3 +67,47 @@ def test_round_gives_a_python_number():
 def test_nested_placements_are_refused_by_name():
     with pytest.raises(TypeError, match=r"\[Shard\(0\)\] is not a placement"):
         ad.shard_tensor([1.0], ad.init_mesh(x=1), [[Shard(0)]])
+
+
+class Level(enum.IntEnum):
+    THREE = 3
+
+
+class Rate(float):
+    pass
+
+
+class Phase(complex):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("scalar", "dtypes"),
+    [
+        (Level.THREE, ["float32", "int32"]),
+        (Rate(2.5), ["float32", "float32"]),
+        (np.longdouble(2.5), ["float32", "float32"]),
+        (Phase(2j), ["complex64", "complex64"]),
+    ],
+)
+def test_a_number_of_any_class_is_as_weak_as_pythons_own(scalar, dtypes):
+    def scaled(x):
+        return (x + x) * scalar + x
+
+    for given, dtype in zip(["float32", "int32"], dtypes):
+        expected = np.array([2 * scalar + 1, 4 * scalar + 2], dtype)
+        for call in (scaled, ad.to_static(scaled)):
+            y = call(ad.to_tensor([1, 2], given))
+            assert y.dtype == dtype
+            np.testing.assert_array_equal(y.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize("scalar", [np.str_("a"), np.datetime64("2020-01-01")])
+def test_a_numpy_scalar_that_is_no_number_is_refused(scalar):
+    with pytest.raises(TypeError, match="expected a tensor, an array or numbers"):
+        ad.add(ad.ones(2), scalar)
+
+
+def test_a_layer_norms_shape_must_be_integers_even_where_it_equals_the_weights():
+    with pytest.raises(TypeError, match="give a tuple of integers"):
+        ad.nn.functional.layer_norm(ad.ones((3, 4)), (4.0,), ad.ones(4))

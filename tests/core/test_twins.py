@@ -2,15 +2,21 @@
 
 import gc
 import hashlib
+import inspect
+import signal
 import sys
 import tracemalloc
+import weakref
+from _thread import interrupt_main
+from functools import partial
 
 import numpy as np
 import pytest
 
 import autodist as ad
 from autodist.core import twins
-from autodist.core.context import current
+from autodist.core.context import Context, acting_as, current
+from autodist.core.resolve import Step
 from tests.support import jobs, models
 
 SCALARS = [0, 1, -1, -2, True, False, 0.0, 2.5, 1e-40, 1e35, 2**70, np.nan, np.inf, np.float32(3)]
@@ -122,6 +128,39 @@ def test_a_kernel_that_raises_leaves_the_rank_as_it_was():
             assert (current(), np.geterr()) == before
 
     ad.testing.simulate(main, 2)
+
+
+def test_ctrl_c_stops_a_replay_before_its_next_op():
+    with acting_as(Context()) as context:
+        x, reached = ad.ones(3, device="cpu"), []
+        static = ad.to_static(lambda x: ad.cos(ad.sin(x)))
+        static(x)
+        # Neither kernel runs Python code, which would itself notice the signal.
+        presses = map(interrupt_main, [signal.SIGINT])
+        kernels = {"sin": partial(next, presses), "cos": reached.append}
+        for step in context.cache.values():
+            if isinstance(step, Step) and step.op.name in kernels:
+                step.kernel = kernels[step.op.name]
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                static(x)
+        finally:
+            signal.signal(signal.SIGINT, before)
+        assert not reached and current() is context
+
+
+def test_a_proxy_passes_for_its_tensor():
+    x, seed = ad.to_tensor([1.0, 2.0], stop_gradient=False), ad.to_tensor([3.0, 5.0])
+    static = ad.to_static(lambda x: x * x + 1)
+    for call in (static, static.__wrapped__) * 2:
+        x.grad, y = None, call(weakref.proxy(x))
+        y.backward(weakref.proxy(seed))
+        assert (y.tolist(), x.grad.tolist()) == ([2, 5], [6, 20])
+
+
+def test_an_op_has_a_signature():
+    assert inspect.signature(ad.add).bind(1, 2).args == (1, 2)
 
 
 UNARY = ["exp", "log", "sin", "sqrt", "tanh", "negative", "abs", "floor", "square", "sign"]
