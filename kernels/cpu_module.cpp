@@ -18,7 +18,7 @@ PyObject* set_threads(PyObject*, PyObject* count) {
 
 #define KERNEL(name) \
   {#name, (PyCFunction)(void (*)())ad::by_dtype<ad::cpu::name<float>, ad::cpu::name<double>>, METH_FASTCALL, nullptr}
-#define FLOAT_KERNEL(name) {#name, (PyCFunction)(void (*)())ad::by_dtype<ad::cpu::name>, METH_FASTCALL, nullptr}
+#define ONE_KERNEL(name) {#name, (PyCFunction)(void (*)())ad::by_dtype<ad::cpu::name>, METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
     KERNEL(adam),
@@ -38,9 +38,10 @@ PyMethodDef methods[] = {
     KERNEL(randn),
     KERNEL(softmax),
     KERNEL(softmax_grad),
-    FLOAT_KERNEL(linear),
-    FLOAT_KERNEL(matmul),
-    FLOAT_KERNEL(outer_sum),
+    ONE_KERNEL(copy_rows),
+    ONE_KERNEL(linear),
+    ONE_KERNEL(matmul),
+    ONE_KERNEL(outer_sum),
     {"set_threads", set_threads, METH_O, nullptr},
     {},
 };

@@ -34,6 +34,7 @@ class CpuBackend(Backend):
             fused.native.set_threads(self.threads)
             self.kernels = fused.KERNELS
             self.preparers = fused.preparers(self.threads)
+            self.copy_into = fused.copy_into  # type: ignore[method-assign]
 
     def fused(self, name: str, dtype: DType) -> Kernel | None:
         return self.kernels.get(name) if dtype in (float32, float64) else None
@@ -44,13 +45,3 @@ class CpuBackend(Backend):
         if name in self.preparers and dtype in (float32, float64):
             return self.preparers[name](dtype, frame, **attrs)
         return super().prepared(name, dtype, frame, attrs)
-
-    def copy_into(self, target: np.ndarray, source: np.ndarray) -> None:
-        # NumPy copies a strided block row by row with memmove, which on some processors is ten
-        # times slower when both rows start near the same place in a page. A ufunc's loop is not.
-        strided = not (source.flags.c_contiguous and target.flags.c_contiguous)
-        if strided and source.itemsize <= 8 and source.nbytes > 2**16:
-            bits = f"u{source.itemsize}"
-            np.positive(source.view(bits), out=target.view(bits))
-        else:
-            target[...] = source

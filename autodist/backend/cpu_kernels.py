@@ -15,7 +15,7 @@ from autodist.layout.dtypes import DType
 from autodist.layout.split import box_shape
 
 native: Any = importlib.import_module("autodist.backend._native")
-if not hasattr(native, "matmul"):  # as when an editable install's sources have moved on
+if not hasattr(native, "copy_rows"):  # as when an editable install's sources have moved on
     raise ImportError("they were built from older sources")
 
 _OUR_THICKNESSES = range(16, 1024)
@@ -152,6 +152,21 @@ def _attention_grad(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndar
     grads = [_head_results(x, x.shape[3]) for x in inputs[:3]]
     native.attention_grad(*grads, _heads(g), _heads(out), top, total, *inputs)
     return [grad.reshape(x.shape) for grad, x in zip(grads, operands)]
+
+
+def copy_into(target: ndarray, source: ndarray) -> None:
+    """NumPy's copy, except for a large strided block with long rows."""
+    if (
+        source.nbytes > 2**16
+        and not (source.flags.c_contiguous and target.flags.c_contiguous)
+        and source.ndim <= 4
+        and source.strides[-1] == target.strides[-1] == source.itemsize
+        and source.shape[-1] * source.itemsize >= 1024
+    ):
+        four_dims = (None,) * (4 - source.ndim)
+        native.copy_rows(target.view(np.uint8)[four_dims], source.view(np.uint8)[four_dims])
+    else:
+        target[...] = source
 
 
 KERNELS: dict[str, Kernel] = {

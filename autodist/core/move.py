@@ -143,11 +143,14 @@ def _exchange(
     backend, source = move.backend, move.source
     out: Array = None if stage.shape is None else backend.empty(stage.shape, source.dtype)
     slots = [None if index is None else out[index] for index in stage.receives]
-    if stage.own is not None and (slot := slots[stage.own]) is not None:
-        backend.copy_into(slot, pieces[stage.own])
-    yield from collectives.exchange(
+    steps = collectives.exchange(
         channel, call, backend, stage.name, stage.group, pieces, slots, source.nbytes
     )
+    posted = next(steps)  # so that peers can fetch their pieces while this rank copies its own
+    if stage.own is not None and (slot := slots[stage.own]) is not None:
+        backend.copy_into(slot, pieces[stage.own])
+    yield posted
+    yield from steps
     return out
 
 

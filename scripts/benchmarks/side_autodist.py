@@ -9,6 +9,7 @@ import work
 from mpi4py import MPI
 
 import autodist as ad
+from autodist.backend import backend_for
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import gpt
@@ -55,8 +56,9 @@ def bare(route: str, size: str) -> work.Job:
     rows = whole[: n // 2].copy()
 
     def columns() -> None:
-        # A ufunc packs strided rows steadily; a plain copy is at times three times slower.
-        packed = np.positive(rows.reshape(n // 2, 2, n // 2).swapaxes(0, 1), order="C")
+        packed = np.empty((2, n // 2, n // 2), np.float32)
+        # Our packing, since NumPy's is at times several times slower.
+        backend_for("cpu").copy_into(packed, rows.reshape(n // 2, 2, n // 2).swapaxes(0, 1))
         comm.Alltoall(packed, np.empty((n, n // 2), np.float32))
 
     runs = {
