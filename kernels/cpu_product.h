@@ -68,6 +68,18 @@ class Product {
     long width, depth;
   };
 
+  // Fetches rows line by line, in the order of their addresses, which memory serves fastest.
+  struct Ahead {
+    const float* row;
+    long stride, length, at = 0;
+    void fetch(long lines) {
+      for (long line = 0; line < lines; ++line) {
+        __builtin_prefetch(row + at);
+        if ((at += kLine) >= length) at = 0, row += stride;
+      }
+    }
+  };
+
   // The size, a multiple of `unit`, of the fewest equal pieces of about `most` that cover `length`.
   static long even_share(long length, long most, long unit) {
     const long pieces = (length + most - 1) / most;
@@ -79,21 +91,20 @@ class Product {
     const bool by_rows = b.column_stride == 1, by_columns = b.row_stride == 1;
     const long depth = b.rows, whole_depth = depth / 8 * 8;
     const long whole_width = by_rows || by_columns ? b.columns / kWidth * kWidth : 0;
-    for (long d0 = 0; by_rows && d0 < whole_depth; d0 += 8) {
+    for (long d = 0; by_rows && d < whole_depth; ++d) {
       for (long j = 0; j < whole_width; j += kWidth) {
-        for (long d = d0; d < d0 + 8; ++d) {
-          const float* from = b.data + d * b.row_stride + j;
-          __builtin_prefetch(from + 8 * b.row_stride);
-          Vector* line = (Vector*)(to + j * depth + d * kWidth);
-          line[0] = ((const Vector*)from)[0], line[1] = ((const Vector*)from)[1];
-        }
+        const float* from = b.data + d * b.row_stride + j;
+        __builtin_prefetch(from + 8 * b.row_stride);
+        Vector* line = (Vector*)(to + j * depth + d * kWidth);
+        line[0] = ((const Vector*)from)[0], line[1] = ((const Vector*)from)[1];
       }
     }
     for (long j = 0; !by_rows && j < whole_width; j += 8) {
+      const float* from = b.data + j * b.column_stride;
+      Ahead ahead = {from + 8 * b.column_stride, b.column_stride, depth};
       for (long d = 0; d < whole_depth; d += 8) {
-        const float* from = b.data + j * b.column_stride + d;
-        for (long ahead = 8; d % kLine == 0 && ahead < 16; ++ahead) __builtin_prefetch(from + ahead * b.column_stride);
-        transpose_8_by_8(to + j / kWidth * kWidth * depth + d * kWidth + j % kWidth, kWidth, from, b.column_stride);
+        ahead.fetch(4);
+        transpose_8_by_8(to + j / kWidth * kWidth * depth + d * kWidth + j % kWidth, kWidth, from + d, b.column_stride);
       }
     }
     for (long j0 = 0; j0 < b.columns; j0 += kWidth) {
@@ -108,14 +119,14 @@ class Product {
   static void pack_left(float* to, long strip, Operand a) {
     for (long d0 = 0; d0 < a.columns; d0 += 8) {
       const long end = std::min(a.columns, d0 + 8);
+      Ahead ahead = {a.data + end * a.column_stride, a.column_stride, a.rows};
       for (long i = 0, number = 0; i < a.rows; i += kHeight, ++number) {
         float* into = to + number * strip;
         if (a.row_stride == 1 && i + 8 <= a.rows && end == d0 + 8) {
           const float* from = a.data + i + d0 * a.column_stride;
 #pragma GCC unroll 8
           for (long d = 0; d < 8; ++d) *(Vector*)(into + (d0 + d) * kHeight) = *(const Vector*)(from + d * a.column_stride);
-#pragma GCC unroll 4
-          for (long d = 0; d < 4; ++d) __builtin_prefetch(from + (8 + number % 2 * 4 + d) * a.column_stride);
+          ahead.fetch(3);
           continue;
         }
         for (long d = d0; d < end; ++d) {

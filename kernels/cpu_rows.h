@@ -155,10 +155,15 @@ struct Moments {
   T unit(T x) const { return (x - mean) * scale; }
 };
 
+// A row of `value`, for a weight or a bias that is left out.
+template <class T>
+std::vector<T> stand_in(Rows<const T> row, long width, T value) { return std::vector<T>(row.data ? 0 : width, value); }
+
 template <class T>
 void norm(Rows<T> out, Rows<const T> in, Rows<const T> weight, Rows<const T> bias, double eps, bool centred) {
+  const std::vector<T> ones = stand_in<T>(weight, in.width, 1), zeros = stand_in<T>(bias, in.width, 0);
   for_each_row(in.rows, in.width, [&](long row) {
-    const T *x = in[row], *w = weight.data, *b = bias.data;
+    const T *x = in[row], *w = weight.data ? weight.data : ones.data(), *b = bias.data ? bias.data : zeros.data();
     const Moments<T> moments(x, in.width, eps, centred);
     along(in.width, [=, y = out[row]](long i) { y[i] = moments.unit(x[i]) * w[i] + b[i]; });
   });
@@ -168,8 +173,9 @@ template <class T>
 void norm_grad(Rows<T> x_grad, Rows<T> weight_grad, Rows<const T> upstream, Rows<const T> in,
                Rows<const T> weight, double eps, bool centred) {
   const long width = in.width;
+  const std::vector<T> ones = stand_in<T>(weight, width, 1);
   sum_over_rows(weight_grad.data, in.rows, width, [&](long row, T* dw) {
-    const T *x = in[row], *g = upstream[row], *w = weight.data;
+    const T *x = in[row], *g = upstream[row], *w = weight.data ? weight.data : ones.data();
     const Moments<T> moments(x, width, eps, centred);
     const T shift = centred ? sum_along<T>(width, [=](long i) { return g[i] * w[i]; }) / width : 0;
     const T tilt = sum_along<T>(width, [=](long i) { return g[i] * w[i] * moments.unit(x[i]); }) / width;

@@ -61,7 +61,8 @@ class Backend:
     ) -> Kernel | None:
         """A kernel made for just this call of op `name`, if there is one. It comes before `fused`.
 
-        It takes arrays or None, and gives one array of `dtype`, so that nothing need wrap it.
+        Only the operands that the op sets aside may be scalars. It gives arrays of `dtype`, so
+        that nothing need wrap it.
         """
         if name == "permute_dims":
             return methodcaller("transpose", attrs["axes"])

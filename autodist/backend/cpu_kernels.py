@@ -67,18 +67,24 @@ def _embedding_grad(ids: ndarray, rows: ndarray, frame: Frame) -> ndarray:
     return native.embedding_grad(out, _packed(ids, np.int64), rows, first)
 
 
-def _or_full(vector: ndarray | None, value: float, x: ndarray) -> ndarray:
-    return np.full(x.shape[-1], value, x.dtype) if vector is None else vector
+def _gelu(kernel: Kernel, dtype: DType, frame: Frame, tanh: bool) -> Kernel:
+    make = partial(np.empty, frame.shape, dtype)
+    return lambda *arrays: kernel(make, *arrays, tanh)
 
 
-def _norm(x: ndarray, weight: Any, bias: Any, eps: float, centred: bool) -> ndarray:
-    return _mapped(native.norm, [x], _or_full(weight, 1, x), _or_full(bias, 0, x), eps, centred)
+def _norm(dtype: DType, frame: Frame, centred: bool) -> Kernel:
+    make = partial(np.empty, frame.shape, dtype)
+    return lambda x, weight, bias, eps: native.norm(make, x, weight, bias, eps, centred)
 
 
-def _norm_grad(g: ndarray, x: ndarray, weight: Any, eps: float, centred: bool) -> Sequence[ndarray]:
-    grads = np.empty(x.shape, x.dtype), np.empty(x.shape[-1], x.dtype)
-    native.norm_grad(*grads, g, x, _or_full(weight, 1, x), eps, centred)
-    return grads
+def _norm_grad(dtype: DType, frame: Frame, centred: bool) -> Kernel:
+    make, width = partial(np.empty, frame.shape, dtype), frame.shape[-1]
+
+    def kernel(g: ndarray, x: ndarray, weight: ndarray | None, eps: float) -> Sequence[ndarray]:
+        weight_grad = np.empty(width, dtype)
+        return native.norm_grad(make, weight_grad, g, x, weight, eps, centred), weight_grad
+
+    return kernel
 
 
 def _starts(frame: Frame) -> ndarray:
@@ -124,9 +130,9 @@ def _head_results(like: ndarray, width: int) -> ndarray:
 
 
 def _attention_inputs(operands: Sequence[Any], causal: bool, frame: Frame) -> list[Any]:
-    q, k, v, mask, scale, p, key, skip = operands
+    q, k, _, mask, scale, p, key, skip = operands
     box, keys = frame.input_boxes[0], k.shape[-2]
-    inputs: list[Any] = [_heads(q), _heads(k), _heads(v), None]
+    inputs: list[Any] = [*map(_heads, operands[:3]), None]
     if mask is not None:
         mask = np.broadcast_to(mask, (*q.shape[:-1], keys))
         inputs[3] = mask.reshape(*inputs[0].shape[:3], keys)
@@ -177,12 +183,8 @@ KERNELS: dict[str, Kernel] = {
     "dropout": _dropout,
     "embedding_grad": _embedding_grad,
     "exp_sum": _exp_sum,
-    "gelu": lambda x, tanh: _mapped(native.gelu, [x], tanh),
-    "gelu_grad": lambda g, x, tanh: _mapped(native.gelu_grad, [g, x], tanh),
     "log_softmax": partial(_along, native.softmax, True),
     "log_softmax_grad": partial(_along, native.softmax_grad, True),
-    "norm": _norm,
-    "norm_grad": _norm_grad,
     "normal_cdf": lambda x: _mapped(native.normal_cdf, [x]),
     "rand": _rand,
     "randn": partial(_draw, native.randn),
@@ -195,4 +197,11 @@ def preparers(threads: int) -> dict[str, Callable[..., Kernel | None]]:
     """What makes each prepared kernel. Our products beat BLAS on one thread with AVX2 alone."""
     ours = threads == 1 and native.has_avx2 and not native.has_avx512
     products = ("linear", "matmul", "outer_sum") if ours else ()
-    return {"sum": _sum, **{name: partial(_product, name) for name in products}}
+    return {
+        "gelu": partial(_gelu, native.gelu),
+        "gelu_grad": partial(_gelu, native.gelu_grad),
+        "norm": _norm,
+        "norm_grad": _norm_grad,
+        "sum": _sum,
+        **{name: partial(_product, name) for name in products},
+    }

@@ -168,7 +168,8 @@ def _kernel(
     if backend.fused(op.name, compute) is None and not op.exact:
         compute = dtypes.accumulator(compute)
     available = {**attrs, "frame": frame}
-    scalars = any(not isinstance(token, Spec | None) for token in tokens)
+    named, aside = zip(op.operand_names(len(tokens)), tokens), op.aside.split()
+    scalars = any(not isinstance(token, Spec | None) for name, token in named if name not in aside)
     prepared = None if scalars else backend.prepared(op.name, compute, frame, attrs)
     if prepared is not None:
         kernel = prepared
@@ -178,8 +179,10 @@ def _kernel(
         kernel = reference_kernel(backend.xp, op, available)
     casts = [i for i in decision.casts if (s := decision.inputs[i]) and s.dtype != compute]
     asarray, result = backend.xp.asarray, results[0]
+    if prepared is not None and not casts and set(results) == {compute}:
+        return kernel
     if single and not casts:
-        if (prepared is not None and compute == result) or _needs_no_wrapper(kernel, decision):
+        if _needs_no_wrapper(kernel, decision):
             return kernel
         return lambda *arrays: asarray(kernel(*arrays), result)
 

@@ -16,7 +16,10 @@ DTYPES = ["float32", "float64"]
 
 
 def test_the_fused_kernels_loaded():
-    assert {"attention", "norm", "gelu", "softmax", "adam", "dropout"} <= set(CPU.kernels)
+    assert {"attention", "norm", "gelu", "softmax", "adam", "dropout"} <= {
+        *CPU.kernels,
+        *CPU.preparers,
+    }
 
 
 def evaluate(function, arrays):

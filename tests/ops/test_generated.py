@@ -13,6 +13,8 @@ from autodist.core.dispatch import OPS
 from tests.support import layouts, samples
 from tests.support.jobs import ROOT
 
+CPU = backend_for("cpu")
+
 
 def rounds(op):
     """Elementwise ops that reduce every Partial first share all their layout logic."""
@@ -128,15 +130,15 @@ def test_meta_device_gives_the_same_specs(name):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in samples.SAMPLED if n in {"sum", *backend_for("cpu").kernels}]
+    "name", [n for n in samples.SAMPLED if n in {*CPU.kernels, *CPU.preparers}]
 )
 def test_reference_kernel_agrees_with_the_fused_one(name, monkeypatch):
     def main():
         return [results(call, samples.leaves(arrays)) for call, arrays in samples.calls(name)]
 
     (fused,) = ad.testing.simulate(main, 1)
-    monkeypatch.setattr(backend_for("cpu"), "kernels", {})
-    monkeypatch.setattr(backend_for("cpu"), "preparers", {})
+    monkeypatch.setattr(CPU, "kernels", {})
+    monkeypatch.setattr(CPU, "preparers", {})
     (reference,) = ad.testing.simulate(main, 1)
     for mine, theirs in zip(fused, reference):
         for pair in zip(chain(*mine), chain(*theirs), strict=True):
