@@ -109,16 +109,22 @@ def measure_in_turns(batch: list[Row], results: Results) -> None:
     jobs = list(dict.fromkeys(each for pair in pairs for each in pair))
     turns, untimed, timed = TURNS[batch[0].part]
     with ExitStack() as stack:
-        turn = {side: stack.enter_context(sides.started(side)) for side in dict(jobs)}
+        shared = {side: stack.enter_context(sides.started(side)) for side in dict(jobs)}
+        turn = {  # the products' operands would count towards the step's peak memory
+            (side, job): stack.enter_context(sides.started(side))
+            if "products" in job
+            else shared[side]
+            for side, job in jobs
+        }
         for side, job in jobs:  # at least twice, since DDP rebuilds its buckets in its second step
-            turn[side](job, 2 * untimed + 2, 0)
+            turn[side, job](job, 2 * untimed + 2, 0)
         for number in range(turns):
             for side, job in jobs[:: -1 if number % 2 else 1]:
-                results.add(side, job, turn[side](job, untimed, timed))
+                results.add(side, job, turn[side, job](job, untimed, timed))
         # Last, so that a step's peak memory is its own.
-        rates = [(side, "product") for side in turn] + [("autodist", "numpy_product")]
+        rates = [(side, "product") for side in shared] + [("autodist", "numpy_product")]
         for side, job in rates + rates[::-1]:
-            results.add(side, job, turn[side](job, 1, 1))
+            results.add(side, job, shared[side](job, 1, 1))
 
 
 def report(table: list[Row], results: Results) -> None:
