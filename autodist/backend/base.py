@@ -9,7 +9,7 @@ import numpy as np
 
 from autodist.layout.dtypes import DType, accumulator, float64, int64, is_inexact
 from autodist.layout.placement import ReduceType
-from autodist.layout.split import Box, Shape
+from autodist.layout.split import Box, Shape, box_shape
 
 Array: TypeAlias = Any
 """A buffer on some device: a NumPy array, a CuPy array or a `MetaArray`."""
@@ -67,7 +67,7 @@ class Backend:
         if name == "permute_dims":
             return methodcaller("transpose", attrs["axes"])
         if name == "reshape":  # unless its window holds more than this rank's part
-            whole = math.prod(map(len, frame.input_boxes[0])) == math.prod(frame.shape)
+            whole = math.prod(box_shape(frame.input_boxes[0])) == math.prod(frame.shape)
             return methodcaller("reshape", frame.shape) if whole else None
         return None
 

@@ -130,9 +130,9 @@ def _head_results(like: ndarray, width: int) -> ndarray:
 
 
 def _attention_inputs(operands: Sequence[Any], causal: bool, frame: Frame) -> list[Any]:
-    q, k, _, mask, scale, p, key, skip = operands
+    q, k, v, mask, scale, p, key, skip = operands
     box, keys = frame.input_boxes[0], k.shape[-2]
-    inputs: list[Any] = [*map(_heads, operands[:3]), None]
+    inputs: list[Any] = [_heads(q), _heads(k), _heads(v), None]
     if mask is not None:
         mask = np.broadcast_to(mask, (*q.shape[:-1], keys))
         inputs[3] = mask.reshape(*inputs[0].shape[:3], keys)

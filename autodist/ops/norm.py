@@ -93,17 +93,7 @@ _norm_grad = Op(
 def _normalise(
     name: str, x: Any, shape: Any, weight: Any, bias: Any, eps: float, centred: bool
 ) -> Tensor:
-    x = as_tensor(x)
-    last = x._spec.shape[-1:]
-    if (  # what a layer passes needs no more checks
-        type(shape) is tuple
-        and isinstance(weight, Tensor)
-        and (bias is None or (isinstance(bias, Tensor) and bias._spec.shape == last))
-        and () != last == shape == weight._spec.shape
-        and type(shape[0]) is int
-    ):
-        return _norm(x, weight, bias, eps, centred=centred)
-    shape = checked_shape(name, shape)
+    x, shape = as_tensor(x), checked_shape(name, shape)
     affine = [each if each is None else as_tensor(each) for each in (weight, bias)]
     others = [each.shape for each in affine if each is not None]
     if not shape or any(each != shape for each in (x.shape[-len(shape) :], *others)):
