@@ -8,9 +8,9 @@ from setuptools import Extension, find_packages, setup
 COMMON = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"]
 
 kernels = Extension(
-    "autodist.backend._native",
-    sources=["kernels/cpu_module.cpp"],
-    depends=sorted(["kernels/formulas.h", *glob("kernels/cpu_*.h")]),
+    "autodist.backend.cpu._native",
+    sources=["kernels/cpu/module.cpp"],
+    depends=sorted(["kernels/formulas.h", *glob("kernels/cpu/*.h")]),
     # No -ffast-math: NaN and infinities must behave as they do in NumPy.
     extra_compile_args=[
         *(*COMMON, "-pthread", "-fopenmp-simd", "-funroll-loops", "-fno-wrapv"),
@@ -21,8 +21,8 @@ kernels = Extension(
 )
 twins = Extension(
     "autodist.core._twins",
-    sources=["kernels/core_module.cpp"],
-    depends=sorted(glob("kernels/core_*.h")),
+    sources=["kernels/core/module.cpp"],
+    depends=sorted(glob("kernels/core/*.h")),
     include_dirs=[numpy.get_include()],
     extra_compile_args=COMMON,
     optional=True,

@@ -2,11 +2,11 @@
 
 import numpy as _np
 
-from autodist import autograd, capture, checkpoint, data, debug, nn, ops, optim, parallel, testing
+from autodist import autograd, checkpoint, data, debug, nn, ops, optim, parallel, testing
 from autodist import methods as _methods  # noqa: F401  completes Tensor
-from autodist.autograd import Function, grad, local_map, recompute
+from autodist import moved as _moved  # noqa: F401
+from autodist.autograd import Function, grad, local_map
 from autodist.backend import current_accelerator
-from autodist.capture import *  # noqa: F403
 from autodist.core.modes import autocast, no_grad, no_sync
 from autodist.core.rng import fork_rng, seed
 from autodist.core.tensor import Tensor
@@ -14,6 +14,9 @@ from autodist.core.world import ProcessMesh, barrier, get_rank, get_world_size, 
 from autodist.layout.dtypes import bfloat16, complex64, complex128, float16, float32, float64
 from autodist.layout.placement import Partial, Placement, ReduceType, Replicate, Shard
 from autodist.ops import *  # noqa: F403
+from autodist.transforms import capture
+from autodist.transforms.capture import *  # noqa: F403
+from autodist.transforms.recompute import recompute
 
 bool = _np.dtype("bool")
 int8, int16, int32, int64 = (_np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))

@@ -8,7 +8,7 @@ import numpy as np
 from autodist.backend import backend_for, host, resolve_device
 from autodist.backend.base import Backend
 from autodist.backend.cpu import CpuBackend
-from autodist.backend.cuda_device import ASKED_FOR, describe_devices, load_cupy
+from autodist.backend.cuda.device import ASKED_FOR, describe_devices, load_cupy
 from autodist.comm.device_buffers import describe_library
 from autodist.core import twins
 from autodist.core.world import get_rank, get_world_size, share

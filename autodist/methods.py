@@ -16,7 +16,8 @@ from autodist import ops
 from autodist.autograd.gradients import backward
 from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor
-from autodist.ops import conversion, dlpack, indexing, inspection, local, placing
+from autodist.ops.array import conversion, dlpack, indexing, inspection
+from autodist.ops.distributed import local, placing
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {

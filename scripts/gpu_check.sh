@@ -82,7 +82,7 @@ else
 fi
 
 # The CPU's results are what the GPU's are compared with, so its kernels are built too.
-"$python" -c 'import autodist.backend._native, autodist.core._twins' 2>/dev/null ||
+"$python" -c 'import autodist.backend.cpu._native, autodist.core._twins' 2>/dev/null ||
   step build 90 "$python" setup.py -q build_ext --inplace
 # shellcheck disable=SC2086
 step report 40 "$launcher" ${MPIEXEC_FLAGS:-} -n 2 "$python" "${report[@]}"
@@ -99,7 +99,7 @@ fi
 
 # Without CuPy's pool each array is an allocation of its own, so an overrun leaves it.
 unpooled='import cupy, pytest, sys; cupy.cuda.set_allocator(None); sys.exit(pytest.main())'
-mapfile -t ours < <(sed -n 's/^KERNEL \(\w*\).*/--kernel-name\nkne=\1/p' kernels/*.cu)
+mapfile -t ours < <(sed -n 's/^KERNEL \(\w*\).*/--kernel-name\nkne=\1/p' kernels/cuda/*.cu)
 for tool in memcheck racecheck synccheck; do
   if [[ $device == stand-in ]]; then
     not_run $tool "it needs a GPU"

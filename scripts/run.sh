@@ -19,7 +19,7 @@ if [[ ! -x $root/.venv/bin/pip ]]; then
 fi
 export PATH="$root/.venv/bin:$PATH"
 stamp="$root/.venv/installed-$extras"
-sources=$(cd "$root" && cat setup.cfg setup.py kernels/formulas.h kernels/cpu_* kernels/core_* | cksum)
+sources=$(cd "$root" && cat setup.cfg setup.py kernels/formulas.h kernels/{cpu,core}/* | cksum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$sources" ]]; then
   echo "Installing autodist[$extras] into $root/.venv and compiling its kernels..." >&2
   pip install --quiet --editable "$root[$extras]" >&2

@@ -15,7 +15,7 @@ LAYERS = [
     "ops",
     "autograd",
     "methods",
-    "capture",
+    "transforms",
     "nn",
     "optim",
     "parallel",
@@ -23,6 +23,7 @@ LAYERS = [
     "checkpoint",
     "testing",
     "debug",
+    "moved",
     "__main__",
     "__init__",
 ]

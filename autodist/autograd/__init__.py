@@ -3,7 +3,6 @@
 from autodist.autograd.function import Function
 from autodist.autograd.gradients import grad
 from autodist.autograd.mapping import local_map
-from autodist.autograd.replay import recompute
 from autodist.core.tape import TensorWrapper
 
-__all__ = ["Function", "TensorWrapper", "grad", "local_map", "recompute"]
+__all__ = ["Function", "TensorWrapper", "grad", "local_map"]

@@ -17,10 +17,10 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.core.twins import shared, twinned
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
-from autodist.ops.elementwise import add, astype
-from autodist.ops.placing import clone, laid_as, mover
-from autodist.ops.reduction import sum_over
-from autodist.ops.shape import reshape
+from autodist.ops.array.elementwise import add, astype
+from autodist.ops.array.reduction import sum_over
+from autodist.ops.array.shape import reshape
+from autodist.ops.distributed.placing import clone, laid_as, mover
 
 _settle = mover("backward")
 

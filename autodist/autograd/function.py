@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from autodist.autograd.replay import saved
 from autodist.core.context import current, setting
 from autodist.core.node import Joint, Node, Outlet
 from autodist.core.resolve import Step
@@ -12,7 +11,8 @@ from autodist.core.tensor import Tensor, as_tensor, meta_only
 from autodist.layout.dtypes import is_float
 from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
-from autodist.ops.creation import zeros_like
+from autodist.ops.array.creation import zeros_like
+from autodist.transforms.recompute import saved
 
 
 class FunctionContext:

@@ -9,10 +9,10 @@ from autodist.core.context import current, setting
 from autodist.core.node import Leaf, Node
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout.layout import Layout
-from autodist.ops.buckets import Buckets
-from autodist.ops.creation import full_as
-from autodist.ops.elementwise import add
-from autodist.ops.placing import clone
+from autodist.ops.array.creation import full_as
+from autodist.ops.array.elementwise import add
+from autodist.ops.distributed.buckets import Buckets
+from autodist.ops.distributed.placing import clone
 
 
 def backward(x: Tensor, grad: Any = None, *, retain_graph: bool = False) -> None:

@@ -22,8 +22,8 @@ from autodist.layout.mesh import group_along
 from autodist.layout.placement import Placement, ReduceType, Replicate
 from autodist.layout.spec import Spec, placed_spec
 from autodist.layout.split import Shape, box_shape
-from autodist.ops import local
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed import local
+from autodist.ops.distributed.placing import laid_as
 
 _SUM = ReduceType.kRedSum
 Nested = Sequence[Sequence[Placement] | None]

@@ -6,7 +6,7 @@ from functools import cache
 from autodist.backend.base import Backend
 from autodist.backend.cpu import CpuBackend
 from autodist.backend.cuda import CudaBackend
-from autodist.backend.cuda_device import load_cupy
+from autodist.backend.cuda.device import load_cupy
 from autodist.backend.meta import MetaBackend, planning
 
 _DEVICES = ("cpu", "cuda", "meta")

@@ -16,7 +16,7 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.core.world import ProcessMesh
 from autodist.layout.dtypes import as_dtype, complex128
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed.placing import laid_as
 
 _EXPORT = "checkpoint.export"
 

@@ -19,8 +19,8 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import digest
 from autodist.layout.split import box_shape
-from autodist.nn.lazy import Deferred
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed.placing import laid_as
+from autodist.transforms.lazy import Deferred
 
 S = TypeVar("S")
 _LOAD = "checkpoint.load"

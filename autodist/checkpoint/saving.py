@@ -21,7 +21,7 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.layout.dtypes import DType, as_dtype
 from autodist.layout.split import Box, Shape, box_shape
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed.placing import laid_as
 
 _SAVE = "checkpoint.save"
 

@@ -12,7 +12,7 @@ from autodist.comm.channel import Channel, Steps
 from autodist.comm.header import UNKNOWN, Call
 from autodist.core.context import Context
 from autodist.layout.spec import Spec, digest
-from autodist.plan.reshard import plan_reshard
+from autodist.plan.route import plan_reshard
 from autodist.plan.stages import (
     AllReduce,
     Collective,

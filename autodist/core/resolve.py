@@ -17,7 +17,7 @@ from autodist.core.twins import shared
 from autodist.layout import dtypes
 from autodist.layout.spec import Spec
 from autodist.layout.split import Box, box_shape
-from autodist.plan.reshard import Windows, plan_reshard
+from autodist.plan.route import Windows, plan_reshard
 
 
 @shared

@@ -1,4 +1,4 @@
-"""Swaps the hottest functions for their compiled twins in `kernels/core_*`, where those were built.
+"""Swaps the hottest functions for their compiled twins in `kernels/core/*`, where those were built.
 
 The Python function stays the reference. Its twin gives the same results, bit for bit and
 fingerprint for fingerprint, and hands it every call that is not the usual one. A change to either

@@ -3,7 +3,7 @@
 from autodist.debug.checks import detect_anomaly, no_implicit_comm
 from autodist.debug.comm_mode import CommDebugMode
 from autodist.debug.drawing import visualize
-from autodist.debug.planning import dry_run, fake_world
+from autodist.debug.dry_runs import dry_run, fake_world
 from autodist.debug.timeline import trace
 
 __all__ = [

@@ -21,7 +21,7 @@ _MAKERS = {
     "autodist.autograd.gradients": _BACKWARD,
     "autodist.optim.optimizer": "optimizer",
     "autodist.nn.init": "parameters",
-    "autodist.nn.lazy": "parameters",
+    "autodist.transforms.lazy": "parameters",
     "autodist.nn.parameter": "parameters",
 }
 
@@ -124,4 +124,4 @@ def _reducing() -> bool:
     modules = {
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
     }
-    return "autodist.ops.buckets" in modules and "autodist.parallel.zero" not in modules
+    return "autodist.ops.distributed.buckets" in modules and "autodist.parallel.zero" not in modules

@@ -3,7 +3,6 @@
 from autodist.nn import functional, init, utils
 from autodist.nn.containers import ModuleDict, ModuleList, Sequential
 from autodist.nn.layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, RMSNorm
-from autodist.nn.lazy import lazy_init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.nn.spatial import BatchNorm1d, BatchNorm2d, Conv1d, Conv2d, GroupNorm
@@ -40,6 +39,7 @@ from autodist.nn.stateless import (
     Softplus,
     Tanh,
 )
+from autodist.transforms.lazy import lazy_init
 
 __all__ = [
     "ELU",

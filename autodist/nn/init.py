@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.ops import clip, exp, full, rand, randn
-from autodist.ops.activations import rough_normal_quantile
-from autodist.ops.creation import place_of
-from autodist.ops.gelu import normal_cdf
-from autodist.ops.placing import overwrite
+from autodist.ops.array.creation import place_of
+from autodist.ops.distributed.placing import overwrite
+from autodist.ops.nn.activations import rough_normal_quantile
+from autodist.ops.nn.gelu import normal_cdf
 
 __all__ = [
     "calculate_gain",

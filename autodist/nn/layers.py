@@ -8,7 +8,7 @@ from autodist.core.tensor import Tensor
 from autodist.nn import functional, init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
-from autodist.ops.random import checked_probability
+from autodist.ops.array.random import checked_probability
 from autodist.ops.rules import checked_shape
 
 

@@ -8,7 +8,7 @@ from autodist.core.modes import no_grad
 from autodist.core.node import HookHandle
 from autodist.core.tensor import Tensor
 from autodist.nn.parameter import Parameter
-from autodist.ops.placing import overwrite
+from autodist.ops.distributed.placing import overwrite
 
 
 class UnmatchedKeys(NamedTuple):

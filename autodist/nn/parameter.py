@@ -5,9 +5,9 @@ from typing import Any
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import Spec
-from autodist.nn.lazy import Deferred
-from autodist.ops.creation import to_tensor
-from autodist.ops.placing import laid_as
+from autodist.ops.array.creation import to_tensor
+from autodist.ops.distributed.placing import laid_as
+from autodist.transforms.lazy import Deferred
 
 
 class Parameter(Tensor):

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any, ClassVar
 
 from autodist import ops
-from autodist.autograd.replay import replaying
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn import functional
 from autodist.nn.layers import drawn_parameter
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
-from autodist.ops.placing import overwrite
-from autodist.ops.windows import per_dim
+from autodist.ops.distributed.placing import overwrite
+from autodist.ops.nn.windows import per_dim
+from autodist.transforms.recompute import replaying
 
 
 class _Convolution(Module):

@@ -16,9 +16,9 @@ from autodist.layout.layout import Layout
 from autodist.layout.placement import ReduceType
 from autodist.layout.spec import Spec
 from autodist.ops import astype, concat, maximum, minimum, where, zeros
-from autodist.ops.buckets import laid_together
-from autodist.ops.placing import laid_as
-from autodist.ops.powers import power_sums
+from autodist.ops.distributed.buckets import laid_together
+from autodist.ops.distributed.placing import laid_as
+from autodist.ops.optim.gradient_norm import power_sums
 
 __all__ = ["clip_grad_norm_"]
 

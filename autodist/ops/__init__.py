@@ -1,10 +1,9 @@
 """The ops, one file for each family. `autodist` itself exports all but `softmax_grad`."""
 
 from autodist.ops import linalg
-from autodist.ops.complex_parts import conj, imag, real
-from autodist.ops.contraction import matmul
-from autodist.ops.conversion import asarray, astype
-from autodist.ops.creation import (
+from autodist.ops.array.complex_parts import conj, imag, real
+from autodist.ops.array.conversion import asarray, astype
+from autodist.ops.array.creation import (
     arange,
     empty,
     empty_like,
@@ -17,9 +16,8 @@ from autodist.ops.creation import (
     zeros,
     zeros_like,
 )
-from autodist.ops.dlpack import from_dlpack
-from autodist.ops.einstein import einsum, tensordot, vecdot
-from autodist.ops.elementwise import (
+from autodist.ops.array.dlpack import from_dlpack
+from autodist.ops.array.elementwise import (
     abs,
     add,
     bitwise_and,
@@ -54,7 +52,7 @@ from autodist.ops.elementwise import (
     tanh,
     where,
 )
-from autodist.ops.inspection import (
+from autodist.ops.array.inspection import (
     __array_api_version__,
     __array_namespace_info__,
     can_cast,
@@ -68,8 +66,7 @@ from autodist.ops.inspection import (
     pi,
     result_type,
 )
-from autodist.ops.local import from_local
-from autodist.ops.logic import (
+from autodist.ops.array.logic import (
     bitwise_left_shift,
     bitwise_right_shift,
     logical_and,
@@ -77,8 +74,8 @@ from autodist.ops.logic import (
     logical_or,
     logical_xor,
 )
-from autodist.ops.lookup import one_hot, scatter_add, take, take_along_axis
-from autodist.ops.piecewise import (
+from autodist.ops.array.lookup import one_hot, scatter_add, take, take_along_axis
+from autodist.ops.array.piecewise import (
     ceil,
     clip,
     copysign,
@@ -90,9 +87,8 @@ from autodist.ops.piecewise import (
     signbit,
     trunc,
 )
-from autodist.ops.placing import reshard, shard_tensor
-from autodist.ops.random import rand, randint, randn
-from autodist.ops.rearranging import (
+from autodist.ops.array.random import rand, randint, randn
+from autodist.ops.array.rearranging import (
     broadcast_arrays,
     flip,
     meshgrid,
@@ -104,7 +100,7 @@ from autodist.ops.rearranging import (
     tile,
     unstack,
 )
-from autodist.ops.reduction import (
+from autodist.ops.array.reduction import (
     all,
     any,
     argmax,
@@ -119,8 +115,8 @@ from autodist.ops.reduction import (
     sum,
     var,
 )
-from autodist.ops.scans import cumulative_prod, cumulative_sum, diff
-from autodist.ops.selecting import (
+from autodist.ops.array.scans import cumulative_prod, cumulative_sum, diff
+from autodist.ops.array.selecting import (
     bincount,
     nonzero,
     unique_all,
@@ -128,7 +124,7 @@ from autodist.ops.selecting import (
     unique_inverse,
     unique_values,
 )
-from autodist.ops.shape import (
+from autodist.ops.array.shape import (
     broadcast_to,
     concat,
     expand_dims,
@@ -138,10 +134,8 @@ from autodist.ops.shape import (
     squeeze,
     stack,
 )
-from autodist.ops.softmaxes import log_softmax, softmax
-from autodist.ops.softmaxes import softmax_grad as softmax_grad
-from autodist.ops.sorting import argsort, searchsorted, sort, topk
-from autodist.ops.transcendental import (
+from autodist.ops.array.sorting import argsort, searchsorted, sort, topk
+from autodist.ops.array.transcendental import (
     acos,
     acosh,
     asin,
@@ -159,7 +153,13 @@ from autodist.ops.transcendental import (
     sinh,
     tan,
 )
-from autodist.ops.triangles import eye, tril, triu
+from autodist.ops.array.triangles import eye, tril, triu
+from autodist.ops.distributed.local import from_local
+from autodist.ops.distributed.placing import reshard, shard_tensor
+from autodist.ops.linalg.contraction import matmul
+from autodist.ops.linalg.einstein import einsum, tensordot, vecdot
+from autodist.ops.nn.softmaxes import log_softmax, softmax
+from autodist.ops.nn.softmaxes import softmax_grad as softmax_grad
 
 __all__ = [
     "__array_api_version__",

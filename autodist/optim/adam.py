@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autodist.core.tensor import Tensor
-from autodist.ops.adam import adam_step
+from autodist.ops.optim.adam import adam_step
 from autodist.optim.optimizer import Optimizer, Update
 
 

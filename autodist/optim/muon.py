@@ -10,7 +10,7 @@ from autodist.core.tensor import Tensor
 from autodist.core.world import ProcessMesh
 from autodist.layout.mesh import Mesh
 from autodist.ops import maximum, sqrt
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed.placing import laid_as
 from autodist.optim.optimizer import Optimizer, Update
 
 _RATE_SCALES = {

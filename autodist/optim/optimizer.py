@@ -8,10 +8,10 @@ from autodist.core.node import Leaf
 from autodist.core.tensor import Tensor, about_to_use_gradients, meta_only
 from autodist.layout.dtypes import accumulator
 from autodist.layout.spec import Spec
-from autodist.ops.buckets import laid_together
-from autodist.ops.creation import zeros, zeros_like
-from autodist.ops.placing import laid_as, overwrite
-from autodist.ops.shape import broadcast_like
+from autodist.ops.array.creation import zeros, zeros_like
+from autodist.ops.array.shape import broadcast_like
+from autodist.ops.distributed.buckets import laid_together
+from autodist.ops.distributed.placing import laid_as, overwrite
 
 Update: TypeAlias = tuple[Tensor, Tensor, dict[str, Any]]
 """One parameter's weight, gradient and state, whose tensors share one layout."""

@@ -6,11 +6,11 @@ from itertools import count
 from typing import Any
 
 from autodist import ops
-from autodist.autograd.replay import replaying, within
 from autodist.core.context import current, setting
 from autodist.core.tensor import Tensor, meta_only
 from autodist.nn.counting import counting_by
-from autodist.ops.slicing import slice_along
+from autodist.ops.array.slicing import slice_along
+from autodist.transforms.recompute import replaying, within
 
 
 class _Counted(BaseException):

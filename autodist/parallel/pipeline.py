@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from autodist.autograd.gradients import accumulate
-from autodist.autograd.replay import within
 from autodist.core.context import current, setting
 from autodist.core.node import Leaf
 from autodist.core.tensor import Tensor, as_tensor
@@ -14,14 +13,15 @@ from autodist.core.world import ProcessMesh
 from autodist.layout.split import part_range
 from autodist.nn import Module
 from autodist.nn.parameter import place
-from autodist.ops.creation import full_like
-from autodist.ops.placing import laid_as, move_to
-from autodist.ops.slicing import slice_along
+from autodist.ops.array.creation import full_like
+from autodist.ops.array.slicing import slice_along
+from autodist.ops.distributed.placing import laid_as, move_to
 from autodist.parallel.borrowing import Slot, StandingIn, slots_of
 from autodist.parallel.microbatch_loss import MicrobatchLoss
 from autodist.parallel.schedule import global_order
 from autodist.parallel.specs import onto
 from autodist.parallel.zero import Unit
+from autodist.transforms.recompute import within
 
 
 class Pipeline:

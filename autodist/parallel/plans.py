@@ -14,7 +14,7 @@ from autodist.layout.mesh import axis_index
 from autodist.layout.spec import digest
 from autodist.nn import Embedding, Linear, Module
 from autodist.nn.parameter import place
-from autodist.ops.placing import laid_as
+from autodist.ops.distributed.placing import laid_as
 from autodist.parallel.specs import along, onto
 
 M = TypeVar("M", bound=Module)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
-from autodist.autograd.replay import ReplayedIn
 from autodist.core.context import current, setting
 from autodist.core.node import Leaf, Node
 from autodist.core.tensor import Tensor
@@ -14,12 +13,13 @@ from autodist.layout.dtypes import float32
 from autodist.layout.spec import Spec
 from autodist.nn import Linear, Module, ModuleDict, ModuleList
 from autodist.nn.parameter import place
-from autodist.ops.buckets import Buckets
-from autodist.ops.elementwise import astype
-from autodist.ops.placing import laid_as
+from autodist.ops.array.elementwise import astype
+from autodist.ops.distributed.buckets import Buckets
+from autodist.ops.distributed.placing import laid_as
 from autodist.optim import Optimizer
 from autodist.parallel.borrowing import StandingIn, slots_of
 from autodist.parallel.specs import along, spread
+from autodist.transforms.recompute import ReplayedIn
 
 M = TypeVar("M", bound=Module)
 O = TypeVar("O", bound=Optimizer)  # noqa: E741

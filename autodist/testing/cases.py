@@ -13,7 +13,7 @@ from autodist.core.tensor import Tensor
 from autodist.core.world import ProcessMesh
 from autodist.layout.mesh import count_along, index_along
 from autodist.layout.placement import Partial, Placement, Replicate, Shard
-from autodist.ops.placing import shard_tensor
+from autodist.ops.distributed.placing import shard_tensor
 
 _PER_MESH = 24
 Choice = tuple[tuple[Placement, ...], ...]

@@ -16,8 +16,8 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.core.world import share
 from autodist.layout import dtypes
 from autodist.ops import isinf, where
-from autodist.ops.creation import zeros_like
-from autodist.ops.placing import laid_as, overwrite
+from autodist.ops.array.creation import zeros_like
+from autodist.ops.distributed.placing import laid_as, overwrite
 
 _ELEMENTWISE = 64
 """Inputs with at most this many elements are checked one by one."""

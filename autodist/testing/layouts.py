@@ -14,7 +14,7 @@ from autodist.core.tensor import Tensor, host_array
 from autodist.core.world import ProcessMesh
 from autodist.layout import dtypes
 from autodist.layout.placement import Replicate
-from autodist.ops.creation import to_tensor, zeros_like
+from autodist.ops.array.creation import to_tensor, zeros_like
 from autodist.testing.cases import Case, cases, grids, placed, simpler
 from autodist.testing.comparison import Judge, Trace, first_difference
 from autodist.testing.simulation import simulate

@@ -12,7 +12,7 @@ from autodist.autograd import TensorWrapper
 from autodist.core.context import setting
 from autodist.debug import CommDebugMode
 from autodist.nn import functional as F
-from autodist.ops import buckets
+from autodist.ops.distributed import buckets
 from autodist.testing import simulate
 
 

@@ -10,8 +10,8 @@ from autodist.backend.cpu import CpuBackend
 
 
 def test_kernels_built_from_older_sources_are_left_out_with_a_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "autodist.backend._native", SimpleNamespace())
-    monkeypatch.delitem(sys.modules, "autodist.backend.cpu_kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "autodist.backend.cpu._native", SimpleNamespace())
+    monkeypatch.delitem(sys.modules, "autodist.backend.cpu.kernels", raising=False)
     with pytest.warns(UserWarning, match="built from older sources.*reinstall autodist"):
         backend = CpuBackend()
     assert backend.fused("softmax", ad.float32) is None

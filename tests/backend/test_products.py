@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import autodist as ad
-from autodist.backend import _native, backend_for, cpu_kernels
+from autodist.backend import backend_for
 from autodist.backend.base import Frame
+from autodist.backend.cpu import _native
+from autodist.backend.cpu import kernels as cpu_kernels
 from autodist.nn import functional as F
 
 pytestmark = pytest.mark.skipif(not _native.has_avx2, reason="the kernel needs AVX2")

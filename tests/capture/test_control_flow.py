@@ -5,8 +5,8 @@ import pytest
 
 import autodist as ad
 from autodist import Partial, ReduceType, Replicate, Shard
-from autodist.capture.graph import MAX_DEPTH
 from autodist.nn import functional as F
+from autodist.transforms.capture.graph import MAX_DEPTH
 from tests.capture.comparing import check
 from tests.support import layouts, samples
 

@@ -9,7 +9,7 @@ import pytest
 
 import autodist as ad
 from autodist import Partial, Replicate, Shard
-from autodist.capture import files
+from autodist.transforms.capture import files
 from tests.capture.comparing import check
 from tests.support import layouts, samples
 

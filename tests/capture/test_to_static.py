@@ -12,9 +12,9 @@ import pytest
 
 import autodist as ad
 from autodist import Partial, Replicate, Shard, nn
-from autodist.capture.static import MAX_PROGRAMS
 from autodist.core.context import current, setting
 from autodist.nn import functional as F
+from autodist.transforms.capture.static import MAX_PROGRAMS
 from tests.capture.comparing import assert_same, check
 from tests.support import layouts, samples
 

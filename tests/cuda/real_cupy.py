@@ -97,7 +97,7 @@ def check_api():
 def check_constants():
     from cupy.cuda import runtime
 
-    from autodist.backend.cuda_blas import _DATA_TYPES
+    from autodist.backend.cuda.blas import _DATA_TYPES
 
     names = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
     for dtype, code in _DATA_TYPES.items():
@@ -108,7 +108,7 @@ def check_kernels_compile():
     from cupy._core.core import assemble_cupy_compiler_options
     from cupy.cuda import nvrtc
 
-    from autodist.backend import cuda_launch
+    from autodist.backend.cuda import launch as cuda_launch
     from autodist.layout.dtypes import bfloat16, float16, float32, float64
 
     declared = cuda_launch.declarations()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from autodist.backend import cuda_launch
+from autodist.backend.cuda import launch as cuda_launch
 from tests.cuda import emulator, stand_in
 from tests.cuda.emulator import KernelError, Pointer
 from tests.cuda.stand_in import Violation, cupy

@@ -9,9 +9,11 @@ import torch
 from torch.nn import functional as theirs
 
 import autodist as ad
-from autodist.backend import cuda_attention, cuda_kernels, cuda_launch
+from autodist.backend.cuda import attention as cuda_attention
+from autodist.backend.cuda import kernels as cuda_kernels
+from autodist.backend.cuda import launch as cuda_launch
 from autodist.nn import functional as F
-from autodist.ops.gelu import normal_cdf
+from autodist.ops.nn.gelu import normal_cdf
 from tests.support import layouts
 
 # The error allowed, as a share of the largest expected value: a few roundings of the dtype.

@@ -13,7 +13,7 @@ from autodist import Replicate, Shard, nn
 from autodist.backend import resolve_device
 from autodist.layout.spec import placed_spec
 from autodist.nn import functional as F
-from autodist.plan.reshard import plan_reshard
+from autodist.plan.route import plan_reshard
 from autodist.plan.stages import Exchange, index_shape
 from tests.support import jobs, layouts
 from tests.support.models import Run

@@ -115,7 +115,7 @@ def test_dropout_spreads_nan_and_drops_the_same_elements(compare, dtype):
 class TestAttention:
     @pytest.fixture(autouse=True)
     def vector_width(self, monkeypatch, wide):
-        monkeypatch.setattr("autodist.backend._native.has_avx512", wide)
+        monkeypatch.setattr("autodist.backend.cpu._native.has_avx512", wide)
 
     @pytest.mark.parametrize("causal", [False, True])
     @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_fused_random_numbers_equal_the_reference(dtype, monkeypatch):
 
 
 def test_the_number_of_threads_changes_no_bit():
-    from autodist.backend import _native
+    from autodist.backend.cpu import _native
 
     def block(x, weight):
         h = F.dropout(F.gelu(F.layer_norm(x, 64, weight) + weight))
@@ -210,7 +210,7 @@ def test_the_number_of_threads_changes_no_bit():
 
 
 def test_without_the_extension_it_warns_once_and_works(monkeypatch):
-    monkeypatch.setitem(sys.modules, "autodist.backend.cpu_kernels", None)
+    monkeypatch.setitem(sys.modules, "autodist.backend.cpu.kernels", None)
     with pytest.warns(UserWarning, match="C\\+\\+17 compiler") as caught:
         backend = type(CPU)()
     assert len(caught) == 1 and backend.fused("softmax", ad.float32) is None

@@ -35,14 +35,14 @@ from autodist.nn.functional.pooling import (
 )
 from autodist.nn.functional.statistics import batch_norm, group_norm
 from autodist.ops import one_hot
-from autodist.ops.attention import scaled_dot_product_attention
-from autodist.ops.contraction import linear
-from autodist.ops.convolution import conv1d, conv2d
-from autodist.ops.embedding import embedding
-from autodist.ops.gelu import gelu
-from autodist.ops.norm import layer_norm, rms_norm
-from autodist.ops.random import dropout
-from autodist.ops.softmaxes import log_softmax, softmax
+from autodist.ops.array.random import dropout
+from autodist.ops.linalg.contraction import linear
+from autodist.ops.nn.attention import scaled_dot_product_attention
+from autodist.ops.nn.convolution import conv1d, conv2d
+from autodist.ops.nn.embedding import embedding
+from autodist.ops.nn.gelu import gelu
+from autodist.ops.nn.norm import layer_norm, rms_norm
+from autodist.ops.nn.softmaxes import log_softmax, softmax
 
 __all__ = [
     "adaptive_avg_pool2d",

@@ -5,7 +5,7 @@ from typing import Any
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.precision import rounded_once
-from autodist.ops import activations as fused
+from autodist.ops.nn import activations as fused
 from autodist.ops.rules import checked_axis
 
 

@@ -8,8 +8,8 @@ from autodist.layout import dtypes
 from autodist.nn.counting import counted_mean
 from autodist.nn.functional.losses import checked_reduction
 from autodist.nn.functional.precision import widened
-from autodist.ops.cross_entropy import row_losses
-from autodist.ops.embedding import embedding
+from autodist.ops.nn.cross_entropy import row_losses
+from autodist.ops.nn.embedding import embedding
 from autodist.ops.rules import checked_axis
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from autodist import ops
 from autodist.core.tensor import Tensor
 from autodist.nn.functional.precision import rounded_once
-from autodist.ops.windows import Sweep, Sweeps, per_dim, sweeps_over, unfold
+from autodist.ops.nn.windows import Sweep, Sweeps, per_dim, sweeps_over, unfold
 
 
 def _plane(name: str, x: Tensor) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
-from autodist.ops.reduction import reduced
+from autodist.ops.array.reduction import reduced
 from autodist.ops.rules import floating
 
 P = ParamSpec("P")

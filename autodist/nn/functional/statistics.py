@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodist import ops
-from autodist.autograd.replay import replaying
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.precision import rounded_once, widened
-from autodist.ops.placing import overwrite
+from autodist.ops.distributed.placing import overwrite
+from autodist.transforms.recompute import replaying
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,47 @@
+"""The CPU: NumPy, with fused C++ kernels where they were built."""
+
+import importlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from autodist.backend import host
+from autodist.backend.base import Backend, Frame, Kernel
+from autodist.layout.dtypes import DType, float32, float64
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    xp = np
+
+    def __init__(self) -> None:
+        host.keep_freed_memory()
+        self.threads = host.share_cores()
+        self.kernels: dict[str, Kernel] = {}
+        self.preparers: dict[str, Callable[..., Kernel | None]] = {}
+        try:
+            fused = importlib.import_module("autodist.backend.cpu.kernels")
+        except ImportError as error:
+            if host.node.rank == 0:
+                warnings.warn(
+                    f"autodist's fused CPU kernels did not load ({error}), so it runs on slower "
+                    "NumPy code. Install a C++17 compiler and reinstall autodist to build them.",
+                    stacklevel=1,
+                )
+        else:
+            fused.native.set_threads(self.threads)
+            self.kernels = fused.KERNELS
+            self.preparers = fused.preparers(self.threads)
+            self.copy_into = fused.copy_into  # type: ignore[method-assign]
+
+    def fused(self, name: str, dtype: DType) -> Kernel | None:
+        return self.kernels.get(name) if dtype in (float32, float64) else None
+
+    def prepared(
+        self, name: str, dtype: DType, frame: Frame, attrs: Mapping[str, Any]
+    ) -> Kernel | None:
+        if name in self.preparers and dtype in (float32, float64):
+            return self.preparers[name](dtype, frame, **attrs)
+        return super().prepared(name, dtype, frame, attrs)

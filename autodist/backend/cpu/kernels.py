@@ -1,0 +1,207 @@
+"""The fused CPU kernels, by op name: they allocate outputs and call the C++ in `kernels/`."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from autodist.backend import threefry
+from autodist.backend.base import Frame, Kernel, adam_coefficients
+from autodist.layout.dtypes import DType
+from autodist.layout.split import box_shape
+
+native: Any = importlib.import_module("autodist.backend.cpu._native")
+if not hasattr(native, "copy_rows"):  # as when an editable install's sources have moved on
+    raise ImportError("they were built from older sources")
+
+_OUR_THICKNESSES = range(16, 1024)
+_packed: Callable[..., ndarray] = partial(np.asarray, order="C")
+
+
+def _mapped(kernel: Kernel, arrays: Sequence[ndarray], *options: Any) -> ndarray:
+    """Runs a kernel whose output has the shape of its inputs."""
+    return kernel(np.empty(arrays[0].shape, arrays[0].dtype), *arrays, *options)
+
+
+def _along(kernel: Kernel, logarithm: bool, *arrays: ndarray, axis: int) -> ndarray:
+    if axis == arrays[0].ndim - 1:
+        return _mapped(kernel, arrays, logarithm)
+    return _mapped(kernel, [x.swapaxes(axis, -1) for x in arrays], logarithm).swapaxes(axis, -1)
+
+
+def _sum(dtype: DType, frame: Frame, axes: tuple[int, ...], keepdims: bool) -> Kernel | None:
+    """NumPy adds rows one by one, which is slow and rounds badly, so leading dims are ours."""
+    if math.prod(frame.shape) < 8 or not axes or axes[-1] != len(axes) - 1:
+        return None
+    columns = partial(native.column_sums, partial(np.empty, frame.shape, dtype))
+    return lambda x: columns(x) if x.flags.c_contiguous else x.sum(axes, keepdims=keepdims)
+
+
+def _product(name: str, dtype: DType, frame: Frame) -> Kernel | None:
+    """BLAS keeps stacks of products, thin ones, and those so thick that its packing pays."""
+    x, y = map(box_shape, frame.input_boxes[:2])
+    suits = min(math.prod(x[:-1]), x[-1], frame.shape[-1]) in _OUR_THICKNESSES
+    if dtype != np.float32 or not suits or (name == "matmul" and len(y) > 2):
+        return None
+    return partial(getattr(native, name), partial(np.empty, frame.shape, dtype))
+
+
+def _exp_sum(logits: ndarray, top: ndarray) -> ndarray:
+    return native.exp_sum(np.empty(top.shape, logits.dtype), logits, _packed(top, logits.dtype))
+
+
+def _cross_entropy_grad(logits: ndarray, target: ndarray, *rest: Any, frame: Frame) -> ndarray:
+    *rows, ignore_index = rest
+    operands = [logits, _packed(target, np.int64), *(_packed(x, logits.dtype) for x in rows)]
+    first = frame.input_boxes[0][-1].start
+    return _mapped(native.cross_entropy_grad, operands, ignore_index, first)
+
+
+def _embedding_grad(ids: ndarray, rows: ndarray, frame: Frame) -> ndarray:
+    out = np.zeros(frame.shape, rows.dtype)
+    first = frame.output_boxes[0][0].start
+    return native.embedding_grad(out, _packed(ids, np.int64), rows, first)
+
+
+def _gelu(kernel: Kernel, dtype: DType, frame: Frame, tanh: bool) -> Kernel:
+    make = partial(np.empty, frame.shape, dtype)
+    return lambda *arrays: kernel(make, *arrays, tanh)
+
+
+def _norm(dtype: DType, frame: Frame, centred: bool) -> Kernel:
+    make = partial(np.empty, frame.shape, dtype)
+    return lambda x, weight, bias, eps: native.norm(make, x, weight, bias, eps, centred)
+
+
+def _norm_grad(dtype: DType, frame: Frame, centred: bool) -> Kernel:
+    make, width = partial(np.empty, frame.shape, dtype), frame.shape[-1]
+
+    def kernel(g: ndarray, x: ndarray, weight: ndarray | None, eps: float) -> Sequence[ndarray]:
+        weight_grad = np.empty(width, dtype)
+        return native.norm_grad(make, weight_grad, g, x, weight, eps, centred), weight_grad
+
+    return kernel
+
+
+def _starts(frame: Frame) -> ndarray:
+    return threefry.run_starts(frame.output_shapes[0], frame.output_boxes[0])
+
+
+def _draw(kernel: Kernel, key: int, skip: int, *, frame: Frame) -> ndarray:
+    out = np.empty(frame.shape, frame.dtype if frame.dtype.itemsize >= 4 else np.float64)
+    return kernel(out, _starts(frame), key, skip)
+
+
+def _rand(key: int, skip: int, frame: Frame) -> ndarray:
+    out = _draw(native.rand, key, skip, frame=frame)
+    scale = 2.0 ** threefry.PRECISION[frame.dtype]
+    return out if out.dtype == frame.dtype else np.floor(out * scale) / scale
+
+
+def _dropout(x: ndarray, p: float, key: int, skip: int, frame: Frame) -> ndarray:
+    return _mapped(native.dropout, [x], _starts(frame), key, skip, *threefry.dropout_terms(p))
+
+
+def _adam(*operands: Any) -> list[ndarray]:
+    coefficients, arrays = adam_coefficients(*operands[:7]), iter(operands[7:])
+    results: list[ndarray] = []
+    for weight, grad, mean, square in zip(arrays, arrays, arrays, arrays):
+        if not weight.dtype == grad.dtype == mean.dtype:  # half precision is widened
+            weight, grad = _packed(weight, mean.dtype), _packed(grad, mean.dtype)
+        results += native.adam(weight, grad, mean, square, *coefficients), mean, square
+    return results
+
+
+def _heads(x: ndarray) -> ndarray:
+    """`x` as (batch, head, length, width) with contiguous rows; a view where that is possible."""
+    if x.ndim != 4:
+        x = x.reshape(math.prod(x.shape[:-3]), x.shape[-3] if x.ndim > 2 else 1, *x.shape[-2:])
+    return x if x.strides[3] == x.itemsize else _packed(x)
+
+
+def _head_results(like: ndarray, width: int) -> ndarray:
+    """Laid out as (batch, length, head, width), so that merging the heads copies nothing."""
+    batch, heads, length, _ = like.shape
+    return np.empty((batch, length, heads, width), like.dtype).swapaxes(1, 2)
+
+
+def _attention_inputs(operands: Sequence[Any], causal: bool, frame: Frame) -> list[Any]:
+    q, k, v, mask, scale, p, key, skip = operands
+    box, keys = frame.input_boxes[0], k.shape[-2]
+    inputs: list[Any] = [_heads(q), _heads(k), _heads(v), None]
+    if mask is not None:
+        mask = np.broadcast_to(mask, (*q.shape[:-1], keys))
+        inputs[3] = mask.reshape(*inputs[0].shape[:3], keys)
+    starts = None
+    if p:
+        firsts = (*box[:-2], box[-2][:1], range(1))
+        shape = (*frame.input_shapes[0][:-1], keys)
+        starts = _packed(threefry.element_indices(np, shape, firsts) + skip)
+    random = starts, key, *threefry.dropout_terms(p)
+    return [*inputs, scale, causal, box[-2].start, *random, native.has_avx512]
+
+
+def _attention(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndarray]:
+    q, inputs = operands[0], _attention_inputs(operands, causal, frame)
+    out = _head_results(inputs[0], inputs[2].shape[3])
+    top, total = np.empty(q.shape[:-1], q.dtype), np.empty(q.shape[:-1], q.dtype)
+    native.attention(out, top, total, *inputs)
+    return out.reshape(frame.shape), top, total
+
+
+def _attention_grad(*operands: Any, causal: bool, frame: Frame) -> Sequence[ndarray]:
+    inputs, (g, out, top, total) = _attention_inputs(operands[:8], causal, frame), operands[8:]
+    grads = [_head_results(x, x.shape[3]) for x in inputs[:3]]
+    native.attention_grad(*grads, _heads(g), _heads(out), top, total, *inputs)
+    return [grad.reshape(x.shape) for grad, x in zip(grads, operands)]
+
+
+def copy_into(target: ndarray, source: ndarray) -> None:
+    """NumPy's copy, except for a large strided block with long rows."""
+    if (
+        source.nbytes > 2**16
+        and not (source.flags.c_contiguous and target.flags.c_contiguous)
+        and source.ndim <= 4
+        and source.strides[-1] == target.strides[-1] == source.itemsize
+        and source.shape[-1] * source.itemsize >= 1024
+    ):
+        four_dims = (None,) * (4 - source.ndim)
+        native.copy_rows(target.view(np.uint8)[four_dims], source.view(np.uint8)[four_dims])
+    else:
+        target[...] = source
+
+
+KERNELS: dict[str, Kernel] = {
+    "adam": _adam,
+    "attention": _attention,
+    "attention_grad": _attention_grad,
+    "cross_entropy_grad": _cross_entropy_grad,
+    "dropout": _dropout,
+    "embedding_grad": _embedding_grad,
+    "exp_sum": _exp_sum,
+    "log_softmax": partial(_along, native.softmax, True),
+    "log_softmax_grad": partial(_along, native.softmax_grad, True),
+    "normal_cdf": lambda x: _mapped(native.normal_cdf, [x]),
+    "rand": _rand,
+    "randn": partial(_draw, native.randn),
+    "softmax": partial(_along, native.softmax, False),
+    "softmax_grad": partial(_along, native.softmax_grad, False),
+}
+
+
+def preparers(threads: int) -> dict[str, Callable[..., Kernel | None]]:
+    """What makes each prepared kernel. Our products beat BLAS on one thread with AVX2 alone."""
+    ours = threads == 1 and native.has_avx2 and not native.has_avx512
+    products = ("linear", "matmul", "outer_sum") if ours else ()
+    return {
+        "gelu": partial(_gelu, native.gelu),
+        "gelu_grad": partial(_gelu, native.gelu_grad),
+        "norm": _norm,
+        "norm_grad": _norm_grad,
+        "sum": _sum,
+        **{name: partial(_product, name) for name in products},
+    }

@@ -1,0 +1,22 @@
+"""NVIDIA GPUs: CuPy, cuBLAS and the fused kernels in `kernels/cuda/*.cu`, all on one stream."""
+
+from functools import partial
+
+from autodist.backend.base import Kernel
+from autodist.backend.cuda import attention, kernels
+from autodist.backend.cuda.device import load_cupy
+from autodist.backend.cuda.gpu import Gpu
+from autodist.backend.cuda.namespace import Namespace
+from autodist.layout.dtypes import DType, is_float
+
+_KERNELS = kernels.KERNELS | attention.KERNELS
+
+
+class CudaBackend(Gpu):
+    def __init__(self) -> None:
+        cupy = load_cupy()
+        self.xp = Namespace(self, cupy)
+        super().__init__(cupy)
+
+    def fused(self, name: str, dtype: DType) -> Kernel | None:
+        return partial(_KERNELS[name], self) if name in _KERNELS and is_float(dtype) else None

@@ -1,0 +1,110 @@
+"""One GPU: its memory, its stream, and the buffers that MPI reads and fills."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from autodist.backend import host
+from autodist.backend.base import Array, Backend, bad_id
+from autodist.backend.cuda.blas import Blas
+from autodist.backend.cuda.device import unusable
+from autodist.backend.cuda.launch import TABLE_WORDS, Launcher
+from autodist.layout.dtypes import is_float
+from autodist.layout.placement import ReduceType
+
+_CHECKING_OPS = {1: "embedding", 2: "cross_entropy"}  # as `refuse_id` is called in kernels/
+
+
+class Gpu(Backend):
+    """What the kernels are written against. `CudaBackend` adds them, and `xp`."""
+
+    device = "cuda"
+
+    def __init__(self, cupy: Any) -> None:
+        self.index = host.node.rank % cupy.cuda.runtime.getDeviceCount()
+        self._use = cupy.cuda.Device(self.index).use
+        self._use()
+        try:
+            self.blas = Blas(cupy)
+        except ImportError as error:
+            raise unusable(f"cuBLAS does not load: {str(error).strip()}") from None
+        self.launch = Launcher(cupy)
+        self.constant = lru_cache(maxsize=256)(lambda make, *key: self.from_host(make(*key)))
+        """`make(*key)`, a host array, kept on the device."""
+        self._fault = cupy.zeros(3, np.uint64)
+        self._unchecked = False
+
+    def packed(self, array: Array | None, dtype: Any = None) -> Array:
+        """`array` in C order, which is itself where it lies so already."""
+        if array is None:
+            return None
+        return array.astype(array.dtype if dtype is None else dtype, order="C", copy=False)
+
+    def fault(self) -> Array:
+        """Where a kernel notes a bad id, so that nothing waits for the device to check one."""
+        self._unchecked = True
+        return self._fault
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises what its kernels found wrong."""
+        self.xp.cuda.get_current_stream().synchronize()
+        self._raise_fault()
+
+    def from_host(self, array: np.ndarray) -> Array:
+        self._use()  # a new thread, such as a data loader's, starts on GPU 0
+        return self.xp.asarray(array)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        self._raise_fault()
+        return array.get()
+
+    def combine(self, kind: ReduceType, parts: Sequence[Array], out: Array = None) -> Array:
+        first = parts[0]
+        out = self.empty(first.shape, first.dtype) if out is None else out
+        sums = kind is ReduceType.kRedSum and is_float(out.dtype)
+        if not (sums and len(parts) <= TABLE_WORDS and out.flags.c_contiguous):
+            return super().combine(kind, parts, out)
+        parts = [self.packed(part) for part in parts]
+        addresses = [part.data.ptr for part in parts]
+        self.launch.quads("add_parts", out.dtype, out.size, out, addresses, len(parts), out.size)
+        return out
+
+    def outgoing(self, array: Array) -> Any:
+        if not array.size:
+            return np.empty(0, np.uint8)
+        source = _bytes(self.packed(array))
+        if self.cuda_aware_mpi:
+            self.synchronize()  # MPI knows nothing of streams
+            return source
+        self._raise_fault()
+        return source.get(out=self._pinned(source.size))
+
+    def incoming(self, slot: Array) -> tuple[Any, Callable[[], None] | None]:
+        if not slot.size:
+            return np.empty(0, np.uint8), None
+        if not self.cuda_aware_mpi:
+            staged = self._pinned(slot.nbytes)
+            values = staged.view(slot.dtype).reshape(slot.shape)
+            # CuPy keeps a pinned source alive until the copy that `asarray` starts has ended.
+            return staged, lambda: self.xp.copyto(slot, self.xp.asarray(values))
+        landing = slot if slot.flags.c_contiguous else self.empty(slot.shape, slot.dtype)
+        # The pool hands out memory that queued kernels may still be using.
+        self.synchronize()
+        return _bytes(landing), None if landing is slot else partial(self.xp.copyto, slot, landing)
+
+    def _pinned(self, nbytes: int) -> np.ndarray:
+        return np.frombuffer(self.xp.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def _raise_fault(self) -> None:
+        if self._unchecked:
+            self._unchecked = False
+            op, found, vocabulary = self._fault.get().view(np.int64).tolist()
+            if op:
+                self._fault.fill(0)
+                raise bad_id(_CHECKING_OPS[op], found, vocabulary)
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,262 @@
+"""The fused CUDA kernels, by op name: they allocate outputs and launch the code in `kernels/`.
+
+Each takes the back end and then the operands of its op. None waits for the device.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from autodist.backend import threefry
+from autodist.backend.base import Array, Frame, Kernel, adam_coefficients
+from autodist.backend.cuda.gpu import Gpu
+from autodist.backend.cuda.launch import BLOCK, QUAD, TABLE_WORDS
+from autodist.layout.dtypes import accumulator, float32, float64, int64, is_float
+
+_RUN = 32
+"""Rows that one thread adds up. Longer sums are trees of these."""
+_IDS_AT_ONCE = 4096
+"""The work of finding equal ids grows with the square of this."""
+_ADAM_WORDS = 6
+_POWERS_PER_BLOCK = 8192
+
+
+def _rows(x: Array) -> tuple[int, int]:
+    return math.prod(x.shape[:-1]), x.shape[-1]
+
+
+def _as_rows(x: Array) -> Array:
+    return x.reshape(_rows(x))
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(accumulator(x.dtype), copy=False) if hasattr(x, "dtype") else x
+
+
+def _mapped(gpu: Gpu, name: str, arrays: Sequence[Array], *options: Any) -> Array:
+    """Runs a kernel that treats each element alone."""
+    out = gpu.empty(arrays[0].shape, arrays[0].dtype)
+    gpu.launch.quads(name, out.dtype, out.size, out, *map(gpu.packed, arrays), out.size, *options)
+    return out
+
+
+def _along(name: str, logarithm: bool, gpu: Gpu, *arrays: Array, axis: int) -> Array:
+    rows = [gpu.packed(x.swapaxes(axis, -1)) for x in arrays]
+    out = gpu.empty(rows[0].shape, rows[0].dtype)
+    gpu.launch.rows(name, out.dtype, *_rows(out), out, *rows, out.shape[-1], logarithm)
+    return out.swapaxes(axis, -1)
+
+
+def _column_sums(gpu: Gpu, name: str, x: Array, *others: Array) -> Array:
+    """Sums over the rows of `x`: kernel `name` gives those of each run, and they are added up."""
+    rows, width = _rows(x)
+    if not rows:
+        return gpu.xp.zeros(width, accumulator(x.dtype))
+    runs = -(-rows // _RUN)
+    sums = gpu.empty((runs, width) if runs > 1 else (width,), accumulator(x.dtype))
+    gpu.launch.threads(name, x.dtype, runs * -(-width // QUAD), sums, x, *others, rows, width, _RUN)
+    return _column_sums(gpu, "column_sums", sums) if runs > 1 else sums
+
+
+def _sum(gpu: Gpu, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
+    width = math.prod(frame.shape)
+    if width < 8 or not axes or axes[-1] != len(axes) - 1:
+        return _widened(x).sum(axes, keepdims=keepdims)
+    rows = gpu.packed(x).reshape(x.size // width, width)
+    return _column_sums(gpu, "column_sums", rows).reshape(frame.shape)
+
+
+def _max(gpu: Gpu, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
+    if not x.size:
+        return gpu.full(frame.shape, -math.inf, accumulator(x.dtype))
+    if axes != (x.ndim - 1,) or x.ndim == 1:
+        return _widened(x).max(axes, keepdims=keepdims)
+    out = gpu.empty(frame.shape, x.dtype)
+    gpu.launch.rows("row_max", x.dtype, *_rows(x), out, gpu.packed(x), x.shape[-1])
+    return out
+
+
+def _arithmetic(name: str, gpu: Gpu, x: Any, y: Any) -> Array:
+    """CuPy computes half precision in float32 by itself, but would round a scalar to half."""
+    if not (hasattr(x, "dtype") and hasattr(y, "dtype")):
+        x, y = _widened(x), _widened(y)
+    return getattr(gpu.xp, name)(x, y)
+
+
+def _matmul(gpu: Gpu, x: Array, y: Array, frame: Frame) -> Array:
+    if y.ndim == 2:
+        return gpu.blas.product(_as_rows(x), y).reshape(frame.shape)
+    batch = frame.shape[:-2]
+    return gpu.blas.product(*(gpu.xp.broadcast_to(m, batch + m.shape[-2:]) for m in (x, y)))
+
+
+def _linear(gpu: Gpu, x: Array, weight: Array, bias: Array | None, frame: Frame) -> Array:
+    out = gpu.empty(frame.shape, x.dtype)
+    if bias is not None:  # cuBLAS adds to it in float32, so the sum is rounded once
+        gpu.launch.rows("repeat_row", x.dtype, *_rows(out), out, gpu.packed(bias), len(bias))
+    gpu.blas.multiply(_as_rows(x), weight.T, _as_rows(out), add=bias is not None)
+    return out
+
+
+def _norm(gpu: Gpu, x: Array, weight: Any, bias: Any, eps: float, centred: bool) -> Array:
+    out, inputs = gpu.empty(x.shape, x.dtype), map(gpu.packed, (x, weight, bias))
+    gpu.launch.rows("normalise", x.dtype, *_rows(x), out, *inputs, x.shape[-1], eps, centred)
+    return out
+
+
+def _norm_grad(
+    gpu: Gpu, g: Array, x: Array, weight: Any, eps: float, centred: bool
+) -> tuple[Array, Array]:
+    (rows, width), (g, x, weight) = _rows(x), map(gpu.packed, (g, x, weight))
+    out, statistics = gpu.empty(x.shape, x.dtype), gpu.empty((rows, 2), accumulator(x.dtype))
+    arguments = out, statistics, g, x, weight, width, eps, centred
+    gpu.launch.rows("norm_input_grad", x.dtype, rows, width, *arguments)
+    return out, _column_sums(gpu, "norm_weight_grad", g, x, statistics)
+
+
+def _per_row(gpu: Gpu, logits: Array, *numbers: Array) -> list[Array]:
+    return [gpu.packed(each, accumulator(logits.dtype)) for each in numbers]
+
+
+def _exp_sum(gpu: Gpu, logits: Array, top: Array) -> Array:
+    out = gpu.empty(top.shape, accumulator(logits.dtype))
+    inputs = gpu.packed(logits), *_per_row(gpu, logits, top)
+    gpu.launch.rows("exp_sum", logits.dtype, *_rows(logits), out, *inputs, logits.shape[-1])
+    return out
+
+
+def _cross_entropy(gpu: Gpu, logits: Array, target: Array, *rest: Any, frame: Frame) -> Array:
+    *numbers, ignore_index = rest
+    out = gpu.empty(frame.shape, frame.dtype)
+    inputs = gpu.packed(logits), gpu.packed(target, int64), *_per_row(gpu, logits, *numbers)
+    classes = ignore_index, frame.input_boxes[0][-1].start, frame.input_shapes[0][-1]
+    arguments = out, gpu.fault(), *inputs, *_rows(logits), *classes
+    gpu.launch.threads("cross_entropy", logits.dtype, out.size, *arguments)
+    return out
+
+
+def _cross_entropy_grad(gpu: Gpu, logits: Array, target: Array, *rest: Any, frame: Frame) -> Array:
+    *numbers, ignore_index = rest
+    out = gpu.empty(logits.shape, logits.dtype)
+    inputs = gpu.packed(logits), gpu.packed(target, int64), *_per_row(gpu, logits, *numbers)
+    classes = logits.shape[-1], ignore_index, frame.input_boxes[0][-1].start
+    gpu.launch.rows("cross_entropy_grad", out.dtype, *_rows(out), out, *inputs, *classes)
+    return out
+
+
+def _embedding(gpu: Gpu, ids: Array, weight: Array, frame: Frame) -> Array:
+    out = gpu.empty(frame.shape, weight.dtype)
+    inputs = gpu.fault(), gpu.packed(ids, int64), gpu.packed(weight), weight.shape[1]
+    vocabulary = frame.input_boxes[1][0].start, len(weight), frame.input_shapes[1][0]
+    gpu.launch.rows("embedding", out.dtype, *_rows(out), out, *inputs, *vocabulary)
+    return out
+
+
+def add_rows(gpu: Gpu, ids: Array, rows: Array, owned: range) -> Array:
+    """For each id in `owned`, the sum of its rows in their order."""
+    out = gpu.xp.zeros((len(owned), rows.shape[-1]), accumulator(rows.dtype))
+    ids, rows = gpu.packed(ids, int64).reshape(-1), _as_rows(gpu.packed(rows))
+    for at in range(0, len(ids), _IDS_AT_ONCE):
+        some, terms = ids[at : at + _IDS_AT_ONCE], rows[at : at + _IDS_AT_ONCE]
+        arguments = out, some, terms, *terms.shape, owned.start, len(owned)
+        gpu.launch.rows("embedding_grad", rows.dtype, *terms.shape, *arguments)
+    return out
+
+
+def _embedding_grad(gpu: Gpu, ids: Array, rows: Array, frame: Frame) -> Array:
+    return add_rows(gpu, ids, rows, frame.output_boxes[0][0])
+
+
+def _draw(gpu: Gpu, name: str, frame: Frame, dtype: Any, *arguments: Any) -> Array:
+    out = gpu.empty(frame.shape, dtype)
+    if out.size:
+        starts = gpu.constant(threefry.run_starts, frame.output_shapes[0], frame.output_boxes[0])
+        storage = float32 if out.dtype.kind == "u" else out.dtype
+        runs = starts, out.size // starts.size, out.size
+        gpu.launch.quads(name, storage, out.size, out, *runs, *arguments)
+    return out
+
+
+def _rand(gpu: Gpu, key: int, skip: int, frame: Frame) -> Array:
+    bits = threefry.PRECISION[frame.dtype]
+    return _draw(gpu, "draw_uniform", frame, frame.dtype, key, skip, bits)
+
+
+def _randint(gpu: Gpu, key: int, skip: int, low: int, high: int, frame: Frame) -> Array:
+    return _draw(gpu, "draw_integers", frame, np.uint64, key, skip, low % 2**64, high - low)
+
+
+def _dropout(gpu: Gpu, x: Array, p: float, key: int, skip: int, frame: Frame) -> Array:
+    terms = threefry.dropout_terms(p)
+    return _draw(gpu, "dropout", frame, x.dtype, key, skip, gpu.packed(x), *terms)
+
+
+def _adam(gpu: Gpu, *operands: Any) -> list[Array]:
+    coefficients, arrays = adam_coefficients(*operands[:7]), list(map(gpu.packed, operands[7:]))
+    groups = [arrays[at : at + 4] for at in range(0, len(arrays), 4) if arrays[at].size]
+    for at in range(0, len(groups), TABLE_WORDS // _ADAM_WORDS):
+        batch, words, blocks = groups[at : at + TABLE_WORDS // _ADAM_WORDS], [], 0
+        for group in batch:
+            words += [blocks, group[0].size, *(x.data.ptr for x in group)]
+            blocks += -(-group[0].size // (BLOCK * QUAD))
+        gpu.launch.grid("adam", arrays[0].dtype, blocks, BLOCK, words, len(batch), *coefficients)
+    return [x for index, x in enumerate(arrays) if index % 4 != 1]
+
+
+def _block_powers(gpu: Gpu, arrays: Sequence[Array], span: int, power: float) -> list[Array]:
+    """For each array, the power sum of every `span` elements."""
+    dtype, words, ends = arrays[0].dtype, [], [0]
+    for x in arrays:
+        words += [ends[-1], x.size, x.data.ptr]
+        ends.append(ends[-1] + max(1, -(-x.size // span)))
+    out = gpu.empty((ends[-1],), accumulator(dtype))
+    gpu.launch.grid("power_sums", dtype, len(out), BLOCK, out, words, len(arrays), span, power)
+    out = gpu.packed(out, float64)
+    return [out[begin:end] for begin, end in pairwise(ends)]
+
+
+def _power_sum(gpu: Gpu, *grads: Array, power: float, copies: tuple[int, ...]) -> Array:
+    """Gradient clipping's norms in a few launches, however many tensors there are."""
+    dtype, largest, sums = grads[0].dtype, power == math.inf, []
+    if power not in (2, math.inf) or not is_float(dtype) or any(x.dtype != dtype for x in grads):
+        dtype = float64
+    for at in range(0, len(grads), TABLE_WORDS // 3):
+        batch = [gpu.packed(x, dtype) for x in grads[at : at + TABLE_WORDS // 3]]
+        blocks = _block_powers(gpu, batch, _POWERS_PER_BLOCK, power)
+        sums += _block_powers(gpu, blocks, 2**62, power if largest else 1)
+    return gpu.xp.concatenate(sums) / (1 if largest else gpu.constant(np.array, copies))
+
+
+KERNELS: dict[str, Kernel] = {
+    **{name: partial(_arithmetic, name) for name in ("add", "subtract", "multiply", "divide")},
+    "adam": _adam,
+    "cross_entropy": _cross_entropy,
+    "cross_entropy_grad": _cross_entropy_grad,
+    "dropout": _dropout,
+    "embedding": _embedding,
+    "embedding_grad": _embedding_grad,
+    "exp_sum": _exp_sum,
+    "gelu": lambda gpu, x, tanh: _mapped(gpu, "gelu_forward", [x], tanh),
+    "gelu_grad": lambda gpu, g, x, tanh: _mapped(gpu, "gelu_grad", [g, x], tanh),
+    "linear": _linear,
+    "log_softmax": partial(_along, "softmax", True),
+    "log_softmax_grad": partial(_along, "softmax_grad", True),
+    "matmul": _matmul,
+    "max": _max,
+    "norm": _norm,
+    "norm_grad": _norm_grad,
+    "normal_cdf": lambda gpu, x: _mapped(gpu, "gaussian_cdf", [x]),
+    "outer_sum": lambda gpu, x, y: gpu.blas.product(_as_rows(x).T, _as_rows(y)),
+    "power_sum": _power_sum,
+    "rand": _rand,
+    "randint": _randint,
+    "randn": lambda gpu, key, skip, frame: _draw(gpu, "draw_normal", frame, frame.dtype, key, skip),
+    "softmax": partial(_along, "softmax", False),
+    "softmax_grad": partial(_along, "softmax_grad", False),
+    "sum": _sum,
+}
+"""For real floating-point dtypes. The others run an op's reference kernel on CuPy."""

@@ -1,0 +1,112 @@
+"""Compiles the kernels in `kernels/cuda` on first use, and launches them with checked arguments."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autodist.backend.base import Array
+from autodist.layout.dtypes import DType, accumulator
+
+OPTIONS = ("--std=c++17",)
+WARP, BLOCK, QUAD = 32, 256, 4
+TABLE_WORDS = 384
+_TABLE = np.dtype([("words", np.uint64, (TABLE_WORDS,))])
+_FIXED_TYPES: dict[str, Any] = {"bool": bool, "u32": "uint32", "u64": "uint64", "i64": "int64"}
+
+
+@cache
+def _files() -> dict[str, str]:
+    package = Path(__file__).parents[2]
+    installed = package / "_kernels"
+    folder = installed if installed.is_dir() else package.parent / "kernels"  # in a checkout
+    wanted = [folder / "formulas.h", *folder.glob("cuda/*.cu*")]
+    return {file.name: file.read_text(encoding="utf-8") for file in wanted}
+
+
+@cache
+def declarations() -> dict[str, tuple[str, list[str]]]:
+    """Each kernel's file, and its parameters as they are written there."""
+    return {
+        name: (file, [each.strip() for each in parameters.split(",")])
+        for file, text in sorted(_files().items())
+        if file.endswith(".cu")
+        for name, parameters in re.findall(r"^KERNEL (\w+)\((.*?)\)", text, re.M | re.S)
+    }
+
+
+def source(file: str, dtype: DType) -> str:
+    """A file for one storage type, with its headers pasted in: CuPy's cache sees only this text."""
+
+    def pasted(name: str) -> str:
+        text = _files()[name.removeprefix("../")].replace("#pragma once\n", "")
+        return re.sub(r'^#include "(.+)"$', lambda found: pasted(found[1]), text, flags=re.M)
+
+    return f"#define AD_STORAGE {dtype.name}\n{pasted(file)}"
+
+
+def _pointer(where: str, dtype: DType, array: Array | None) -> Array | None:
+    if array is not None and not (array.dtype == dtype and array.flags.c_contiguous):
+        raise TypeError(
+            f"{where} takes a contiguous {dtype} array, but got {array.dtype}{list(array.shape)} "
+            f"with strides {array.strides}."
+        )
+    return array
+
+
+def _table(words: Sequence[int]) -> np.ndarray:
+    table = np.zeros(1, _TABLE)  # CuPy passes a host array of one element by value
+    table["words"][0, : len(words)] = words
+    return table
+
+
+def _converter(kernel: str, parameter: str, dtype: DType) -> Callable[[Any], Any]:
+    """CuPy passes whatever bytes it is given, so each argument is brought to its C type here."""
+    kind = parameter.removeprefix("const ").split()[0]
+    if kind == "Table":
+        return _table
+    element = np.dtype({**_FIXED_TYPES, "T": dtype, "A": accumulator(dtype)}[kind.rstrip("*")])
+    return partial(_pointer, f"{kernel}({parameter})", element) if "*" in kind else element.type
+
+
+def _threads(wanted: int) -> int:
+    return min(BLOCK, max(WARP, -(-wanted // WARP) * WARP))
+
+
+class Launcher:
+    """Runs kernels on CuPy's current stream. `dtype` is the storage type, `T` in the source."""
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+        self._modules: dict[tuple[str, DType], Any] = {}
+        self._kernels: dict[tuple[str, DType], tuple[Any, list[Callable[[Any], Any]]]] = {}
+
+    def grid(self, name: str, dtype: DType, blocks: int, threads: int, *arguments: Any) -> None:
+        if blocks:
+            kernel, converters = self._kernels.get((name, dtype)) or self._load(name, dtype)
+            typed = [convert(each) for convert, each in zip(converters, arguments, strict=True)]
+            kernel((blocks,), (threads,), tuple(typed))
+
+    def threads(self, name: str, dtype: DType, count: int, *arguments: Any) -> None:
+        """At least `count` threads."""
+        self.grid(name, dtype, -(-count // BLOCK), _threads(count), *arguments)
+
+    def quads(self, name: str, dtype: DType, size: int, *arguments: Any) -> None:
+        """A thread for every four of `size` elements."""
+        self.threads(name, dtype, -(-size // QUAD), *arguments)
+
+    def rows(self, name: str, dtype: DType, rows: int, width: int, *arguments: Any) -> None:
+        """A block for every row, whose threads take about four quads each."""
+        self.grid(name, dtype, rows, _threads(width // (4 * QUAD)), *arguments)
+
+    def _load(self, name: str, dtype: DType) -> tuple[Any, list[Callable[[Any], Any]]]:
+        file, parameters = declarations()[name]
+        if (file, dtype) not in self._modules:
+            code = source(file, dtype)
+            self._modules[file, dtype] = self._cupy.RawModule(code=code, options=OPTIONS)
+        kernel = self._modules[file, dtype].get_function(name)
+        self._kernels[name, dtype] = kernel, [_converter(name, p, dtype) for p in parameters]
+        return self._kernels[name, dtype]

@@ -1,0 +1,31 @@
+"""Keeps the module paths of earlier releases importable, since users' pickles name them."""
+
+import sys
+from importlib import import_module
+
+from autodist import autograd
+from autodist.transforms.recompute import recompute
+
+_RENAMED = {
+    "autograd.replay": "transforms.recompute",
+    "capture": "transforms.capture",
+    "capture.static": "transforms.capture.static",
+    "capture.branches": "transforms.capture.branches",
+    "capture.loops": "transforms.capture.loops",
+    "nn.lazy": "transforms.lazy",
+}
+_FILED = {
+    "array": "complex_parts conversion creation dlpack elementwise indexing inspection logic "
+    "lookup piecewise random rearranging reduction scans selecting shape slicing sorting "
+    "transcendental triangles",
+    "distributed": "local placing",
+    "linalg": "contraction einstein factorizations",
+    "nn": "activations attention convolution cross_entropy embedding gelu norm softmaxes windows",
+}
+"""The files that lay directly in `ops`, by their folder."""
+
+for _folder, _files in _FILED.items():
+    _RENAMED |= {f"ops.{file}": f"ops.{_folder}.{file}" for file in _files.split()}
+for _old, _new in _RENAMED.items():
+    sys.modules[f"autodist.{_old}"] = import_module(f"autodist.{_new}")
+vars(autograd)["recompute"] = recompute

@@ -1,0 +1,11 @@
+"""The parts of complex numbers. On real tensors these ops have gradients; on complex ones none."""
+
+from autodist.core.op import ADDITIVE, Draw, Sample
+from autodist.ops.array.elementwise import flat
+from autodist.ops.rules import elementwise, magnitude
+
+_SAMPLES = (Sample(Draw((5, 3))), Sample(Draw((5, 3), dtype="complex128")))
+
+real = elementwise("real", vjp=lambda g: g, dtypes=magnitude, samples=_SAMPLES)
+imag = elementwise("imag", vjp=flat, dtypes=magnitude, samples=_SAMPLES)
+conj = elementwise("conj", vjp=lambda g: g, linear=ADDITIVE, samples=_SAMPLES)

@@ -1,0 +1,219 @@
+"""The elementwise ops that the others are written in: arithmetic, comparisons, bits and casts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from autodist.backend.base import Array
+from autodist.core.dispatch import Op
+from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
+from autodist.core.tensor import Tensor, as_tensor
+from autodist.layout import dtypes
+from autodist.layout.dtypes import DType
+from autodist.ops.rules import (
+    BITS,
+    BOOLS,
+    INTEGERS,
+    LOGIC,
+    NUMERIC,
+    ORDERED,
+    PAIRS,
+    POSITIVE,
+    REAL,
+    Domain,
+    boolean,
+    elementwise,
+    floating,
+    magnitude,
+)
+
+add = elementwise(
+    "add", "x y", vjp={"x": lambda g: g, "y": lambda g: g}, linear=ADDITIVE, samples=PAIRS
+)
+subtract = elementwise(
+    "subtract",
+    "x y",
+    vjp={"x": lambda g: g, "y": lambda g: -g},
+    takes=NUMERIC,
+    linear=ADDITIVE,
+    samples=PAIRS,
+)
+multiply = elementwise(
+    "multiply",
+    "x y",
+    vjp={"x": lambda g, y: g * y, "y": lambda g, x: g * x},
+    linear=ADDITIVE,
+    scales="x y",
+    samples=(*PAIRS, INTEGERS),
+)
+divide = elementwise(
+    "divide",
+    "x y",
+    vjp={"x": lambda g, y: g / y, "y": lambda g, y, out: -g * out / y},
+    dtypes=floating,
+    linear=ADDITIVE,
+    scales="x",
+    samples=(Sample(Draw((5, 3)), Draw((3,), 0.5, 2)), Sample(Draw((5, 3)), 4), INTEGERS),
+)
+negative = elementwise("negative", vjp=lambda g: -g, takes=NUMERIC, linear=ADDITIVE, samples=REAL)
+positive = elementwise(
+    "positive",
+    kernel=lambda xp, x: x,
+    vjp=lambda g: g,
+    linear=ANY_REDUCTION,
+    exact=True,
+    samples=REAL,
+)
+square = elementwise("square", vjp=lambda g, x: g * (2 * x), samples=REAL)
+reciprocal = elementwise(
+    "reciprocal",
+    kernel=lambda xp, x: xp.divide(1, x),
+    vjp=lambda g, out: -g * out * out,
+    dtypes=floating,
+    samples=POSITIVE,
+)
+
+
+def flat(g: Tensor) -> Tensor:
+    """The VJP of a step function: zeros, even where `g` is not finite."""
+    return where(False, g, 0)
+
+
+def _power_slope(g: Tensor, x: Tensor, y: Any) -> Tensor:
+    # Where y is 0 the slope is 0, though 0 * x ** -1 would be NaN at x = 0.
+    if not isinstance(y, Tensor):
+        return g * (y * x ** (y - 1)) if y else g * 0
+    return g * y * where((y == 0) & (x == 0), 1, x) ** (y - 1)
+
+
+def _power_log(g: Tensor, x: Any, out: Tensor) -> Tensor:
+    base = x if isinstance(x, Tensor) else astype(as_tensor(1), out.dtype) * x
+    return g * out * log(astype(where(base == 0, 1, base), out.dtype))
+
+
+pow = elementwise(
+    "pow",
+    "x y",
+    kernel=lambda xp, x, y: x**y,
+    vjp={"x": _power_slope, "y": _power_log},
+    samples=(
+        Sample(Draw((5, 3), 0.2, 2), Draw((3,))),
+        Sample(Draw((5,)), 2),
+        Sample(3, Draw((5,))),
+    ),
+)
+
+
+def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    """Equal operands of a maximum or minimum get half of the gradient each."""
+    return where(ties, g / 2, where(wins, g, 0))
+
+
+maximum = elementwise(
+    "maximum",
+    "x y",
+    vjp={
+        "x": lambda g, x, y: _share(g, ~less(x, y), equal(x, y)),
+        "y": lambda g, x, y: _share(g, ~less(y, x), equal(x, y)),
+    },
+    takes=ORDERED,
+    samples=PAIRS,
+)
+minimum = elementwise(
+    "minimum",
+    "x y",
+    vjp={
+        "x": lambda g, x, y: _share(g, ~less(y, x), equal(x, y)),
+        "y": lambda g, x, y: _share(g, ~less(x, y), equal(x, y)),
+    },
+    takes=ORDERED,
+    samples=PAIRS,
+)
+where = elementwise(
+    "where",
+    "condition x y",
+    vjp={
+        "x": lambda g, condition: where(condition, g, 0),
+        "y": lambda g, condition: where(condition, 0, g),
+    },
+    aside="condition",
+    samples=(Sample(BOOLS, Draw((5, 3)), Draw((3,))), Sample(BOOLS, 0.5, Draw((5, 1)))),
+)
+
+exp = elementwise("exp", vjp=lambda g, out: g * out, dtypes=floating, samples=REAL)
+log = elementwise("log", vjp=lambda g, x: g / x, dtypes=floating, samples=POSITIVE)
+sqrt = elementwise("sqrt", vjp=lambda g, out: g / (2 * out), dtypes=floating, samples=POSITIVE)
+sin = elementwise("sin", vjp=lambda g, x: g * cos(x), dtypes=floating, samples=REAL)
+cos = elementwise("cos", vjp=lambda g, x: -g * sin(x), dtypes=floating, samples=REAL)
+tanh = elementwise("tanh", vjp=lambda g, out: _tanh_grad(g, out), dtypes=floating, samples=REAL)
+_tanh_grad = elementwise(
+    "tanh_grad",
+    "upstream y",
+    kernel=lambda xp, upstream, y: upstream * (1 - y * y),
+    expansion=lambda upstream, y: upstream * (1 - y * y),
+    samples=PAIRS[:1],
+)
+sign = elementwise("sign", vjp=flat, takes=NUMERIC, samples=REAL)
+abs = elementwise("abs", vjp=lambda g, x: g * sign(x), dtypes=magnitude, samples=REAL)
+
+
+def _rounded(value: Any, like: Any) -> Any:
+    """A scalar in the half precision of the array that it meets, so that `x == 0.1` can hold."""
+    dtype = getattr(like, "dtype", None)
+    if dtype is None or hasattr(value, "dtype") or dtypes.accumulator(dtype) == dtype:
+        return value
+    return float(dtype.type(float(value)))
+
+
+def _comparison(name: str, takes: Domain | None = None) -> Op:
+    def kernel(xp: Any, x: Any, y: Any) -> Array:
+        return getattr(xp, name)(_rounded(x, y), _rounded(y, x))
+
+    samples = PAIRS if takes else (*PAIRS, *LOGIC)
+    return elementwise(
+        name, "x y", kernel=kernel, takes=takes, dtypes=boolean, exact=True, samples=samples
+    )
+
+
+equal = _comparison("equal")
+not_equal = _comparison("not_equal")
+less = _comparison("less", ORDERED)
+less_equal = _comparison("less_equal", ORDERED)
+greater = _comparison("greater", ORDERED)
+greater_equal = _comparison("greater_equal", ORDERED)
+isnan = elementwise("isnan", dtypes=boolean, samples=REAL)
+isinf = elementwise("isinf", dtypes=boolean, samples=REAL)
+isfinite = elementwise("isfinite", dtypes=boolean, samples=REAL)
+bitwise_and = elementwise("bitwise_and", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_or = elementwise("bitwise_or", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_xor = elementwise("bitwise_xor", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_invert = elementwise(
+    "bitwise_invert", kernel="invert", takes=BITS, samples=(Sample(BOOLS),)
+)
+
+
+def _cast(source: DType, dtype: DType) -> Sequence[DType]:
+    if source.kind == "c" and dtype.kind not in "cb":
+        raise TypeError(
+            f"astype: {source} to {dtype} would drop the imaginary part; take real(x) or abs(x)."
+        )
+    return source, dtype
+
+
+_astype = elementwise(
+    "astype",
+    kernel=lambda xp, x, dtype: x.astype(dtype, copy=False),
+    vjp=lambda g: g,
+    dtypes=_cast,
+    linear=ANY_REDUCTION,
+    exact=True,
+    samples=(
+        Sample(Draw((5, 3)), dtype=dtypes.int64),
+        Sample(Draw((5, 3), dtype="float32"), dtype=dtypes.float64),
+    ),
+)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+    """`x` in another dtype. With `copy=False`, `x` itself if it has that dtype already."""
+    x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+    return x if not copy and x.dtype == dtype else _astype(x, dtype=dtype)

@@ -1,0 +1,223 @@
+"""`x[index]` and `x[index] = value`, with NumPy's rules.
+
+An index has a basic part (integers, slices, None, the ellipsis), which is a strided slice, and
+perhaps arrays of integers or bools, which then pick from that slice.
+"""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodist.core.tensor import Tensor, as_tensor, from_host
+from autodist.layout import dtypes
+from autodist.layout.split import Shape
+from autodist.ops.array.elementwise import astype, maximum, where
+from autodist.ops.array.lookup import checked_indices, cuts_of, gather, last_writer
+from autodist.ops.array.rearranging import broadcast_arrays, moveaxis
+from autodist.ops.array.reduction import reduced
+from autodist.ops.array.selecting import true_positions
+from autodist.ops.array.shape import as_view, broadcast_to, reshape
+from autodist.ops.array.slicing import Ranges, replace_ranges, take_ranges
+from autodist.ops.distributed.placing import assign
+from autodist.ops.rules import number_as
+
+
+class _Index(NamedTuple):
+    """An index, parsed.
+
+    Attributes:
+        ranges: What the basic part picks along each dim.
+        shape: The shape of that slice.
+        arrays: Integer indices and masks.
+        dims: The dims of the slice that the arrays pick along.
+        axis: Where the arrays' dims go in the result: in place if adjacent, or else in front.
+    """
+
+    ranges: Ranges
+    shape: Shape
+    arrays: list[Tensor]
+    dims: list[int]
+    axis: int
+
+    @property
+    def gathered_dims(self) -> range:
+        return range(self.axis, self.axis + len(self.dims))
+
+    @property
+    def scattered(self) -> bool:
+        return bool(self.dims) and self.dims != [*self.gathered_dims]
+
+
+def _entry(entry: Any) -> Any:
+    """An entry of an index as None, the ellipsis, a slice, an int, a tensor or an array."""
+    if entry is None or entry is ... or type(entry) in (slice, int):
+        return entry
+    if not isinstance(entry, Tensor):
+        if (
+            hasattr(entry, "__index__")
+            and np.ndim(entry) == 0
+            and np.asarray(entry).dtype.kind in "iuO"
+        ):
+            return operator.index(entry)
+        untyped, entry = not hasattr(entry, "dtype"), np.asarray(entry)
+        if untyped and not entry.size:
+            return entry.astype(dtypes.int64)
+    if entry.dtype.kind not in "biu":
+        raise IndexError(
+            f"an index holds {entry.dtype}; use integers, slices, None, ..., or arrays of "
+            "integers or bools."
+        )
+    return entry
+
+
+def _width(entry: Any) -> int:
+    """How many dims an entry consumes."""
+    if entry is None or entry is ...:
+        return 0
+    return 1 if type(entry) in (slice, int) or entry.dtype != dtypes.bool_ else entry.ndim
+
+
+def _parse(index: Any, shape: Shape) -> _Index:
+    entries = list(map(_entry, index if isinstance(index, tuple) else [index]))
+    spare, ellipses = (
+        len(shape) - sum(map(_width, entries)),
+        [e is ... for e in entries].count(True),
+    )
+    if spare < 0 or ellipses > 1:
+        problem = "more than one '...'" if spare >= 0 else f"entries for {len(shape) - spare} dims"
+        raise IndexError(f"the index has {problem}, and the tensor has shape {shape}.")
+    ranges: list[range] = []
+    result: list[int] = []
+    arrays: list[Tensor] = []
+    dims: list[int] = []
+    picking = []  # NumPy counts integers among the arrays when it asks if those are adjacent
+    for position, entry in enumerate(entries if ellipses else [*entries, ...]):
+        dim = len(ranges)
+        if entry is None:
+            result.append(1)
+        elif entry is ...:
+            ranges += map(range, shape[dim : dim + spare])
+            result += shape[dim : dim + spare]
+        elif type(entry) is slice:
+            ranges.append(range(shape[dim])[entry])
+            result.append(len(ranges[-1]))
+        elif type(entry) is int:
+            if not -shape[dim] <= entry < shape[dim]:
+                raise IndexError(f"index {entry} is out of range for dim {dim} of shape {shape}.")
+            ranges.append(range(entry % shape[dim], entry % shape[dim] + 1))
+            picking.append(position)
+        else:
+            lengths = shape[dim : dim + _width(entry)]
+            arrays.append(_array(entry, lengths))
+            ranges += map(range, lengths)
+            dims += range(len(result), len(result) + len(lengths or [1]))
+            result += lengths or [1]
+            picking.append(position)
+    adjacent = bool(dims) and picking[-1] - picking[0] < len(picking)
+    return _Index(tuple(ranges), tuple(result), arrays, dims, dims[0] if adjacent else 0)
+
+
+def _array(entry: Any, lengths: Shape) -> Tensor:
+    if entry.dtype != dtypes.bool_:
+        return checked_indices("index", entry, lengths[0])
+    if entry.shape != lengths:
+        raise IndexError(f"a mask of shape {entry.shape} does not fit dims of lengths {lengths}.")
+    return as_tensor(entry) if lengths else reshape(entry, 1)
+
+
+def _integers(arrays: list[Tensor]) -> list[Tensor]:
+    """The arrays, with the positions that each mask selects in its place."""
+    ids: list[Tensor] = []
+    for array in arrays:
+        ids += true_positions(array) if array.dtype == dtypes.bool_ else [array]
+    try:
+        np.broadcast_shapes(*(each.shape for each in ids))
+    except ValueError:
+        shapes = " and ".join(str(each.shape) for each in ids)
+        raise IndexError(f"index arrays of shapes {shapes} do not broadcast together.") from None
+    return ids
+
+
+def _selected(x: Tensor, index: _Index) -> Tensor:
+    """The basic part's slice, with the dims that the arrays pick along side by side."""
+    if not index.arrays or index.ranges != tuple(map(range, x.shape)):
+        x = take_ranges(x, ranges=index.ranges)
+    if x.shape != index.shape:
+        x = reshape(x, index.shape)
+    return moveaxis(x, index.dims, index.gathered_dims) if index.scattered else x
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    index = _parse(key, x.shape)
+    selected = _selected(x, index)
+    if not index.arrays:
+        return as_view(selected)
+    return gather(
+        selected, *_integers(index.arrays), axis=index.axis, pattern=(None,) * len(index.dims)
+    )
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    """An assigned value, broadcast to the shape that it fills. Spare leading 1s are dropped."""
+    spare = max(value.ndim - len(shape), 0)
+    kept = value.shape[spare:]
+    if math.prod(value.shape[:spare]) != 1 or any(
+        n not in (1, m) for n, m in zip(kept[::-1], shape[::-1])
+    ):
+        raise ValueError(
+            f"cannot assign a value of shape {value.shape} to a selection of shape {shape}; it "
+            "must broadcast to that."
+        )
+    value = reshape(value, kept) if spare else value
+    return value if kept == shape else broadcast_to(value, shape)
+
+
+def _written(old: Tensor, index: _Index, value: Any) -> Tensor:
+    """`old` with `value` where the arrays point. Of writes to one element, the last stands."""
+    axis, end = index.axis, index.gathered_dims.stop
+    before, picked, after = old.shape[:axis], old.shape[axis:end], old.shape[end:]
+    first, *others = index.arrays
+    if not others and first.dtype == dtypes.bool_ and np.ndim(value) <= len(after):
+        # Every selected position gets the same, so the mask need not be read back.
+        written, value = first, _fitted(value, after) if isinstance(value, Tensor) else value
+    else:
+        ids = broadcast_arrays(*_integers(index.arrays))
+        writer = reduced(last_writer(*ids, shape=picked, cuts=cuts_of(old, ids)[axis:end]))
+        written = writer >= 0
+        if isinstance(value, Tensor):
+            value = _fitted(value, (*before, *ids[0].shape, *after))
+            value = reshape(value, (*before, ids[0].size, *after))
+            value = (
+                gather(value, maximum(writer, 0), axis=axis, pattern=(None,))
+                if ids[0].size
+                else old
+            )
+    return where(reshape(written, picked + (1,) * len(after)), value, old)
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    if x._is_view:
+        raise RuntimeError(
+            "this tensor came from indexing, T, reshape, detach or to_local, and assigning into it "
+            "would not change the original; assign into the original, or into a clone()."
+        )
+    index = _parse(key, x.shape)
+    if isinstance(value, Tensor):
+        value = astype(value, x.dtype, copy=False)
+    elif isinstance(value, int | float | complex | np.generic):
+        value = number_as("item assignment", value, x.dtype)
+    else:
+        value = from_host(value, x.dtype)
+    if index.arrays:
+        value = _written(_selected(x, index), index, value)
+        if index.scattered:
+            value = moveaxis(value, index.gathered_dims, index.dims)
+    if isinstance(value, Tensor):
+        value, block = _fitted(value, index.shape), tuple(map(len, index.ranges))
+        value = value if value.shape == block else reshape(value, block)
+        if index.ranges == tuple(map(range, x.shape)) and index.arrays:
+            assign(x, value)
+            return
+    assign(x, replace_ranges(x, value, ranges=index.ranges))

@@ -1,0 +1,336 @@
+"""Reads and adds at integer indices. A dim that is indexed may stay cut: each rank answers for the
+positions that it owns, and the result is a Partial sum.
+
+The ops see a tensor as `axis` leading dims, then one dim for each entry of `pattern`, then the
+rest. The index tensors broadcast to one block of dims, which takes the place of the pattern's.
+An entry None says that the next index tensor picks along that dim, and an entry `j` that the dim
+runs along dim `j` of the block, as in `take_along_axis`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodist.backend.base import Array, Frame
+from autodist.core.dispatch import Op
+from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
+from autodist.core.tensor import Tensor, as_tensor, from_host, host_array
+from autodist.layout import dtypes
+from autodist.layout.dtypes import DType
+from autodist.layout.mesh import Axes
+from autodist.layout.placement import ReduceType
+from autodist.layout.spec import Spec
+from autodist.layout.split import Box, Shape, box_shape
+from autodist.ops.array.elementwise import astype
+from autodist.ops.array.shape import broadcast_to, reshape
+from autodist.ops.array.slicing import put_ranges, take_ranges
+from autodist.ops.rules import WHOLE, checked_axis, checked_int
+from autodist.plan.signature import Dims, Signature, broadcast_dims, broadcast_shape
+
+Pattern = tuple[int | None, ...]
+Cuts = tuple[Axes, ...]
+
+
+def refuse_indices(ids: Array, length: int, least: int | None = None) -> None:
+    """Raises if an index is out of range. CuPy would wrap it silently."""
+    least = -length if least is None else least
+    if ids.size and not least <= (low := int(ids.min())) <= (high := int(ids.max())) < length:
+        valid = f"indices run from {least} to {length - 1}" if length else "it is empty"
+        raise IndexError(
+            f"index {low if low < least else high} is out of range for a dim of length "
+            f"{length}; {valid}."
+        )
+
+
+def checked_indices(name: str, indices: Any, length: int, least: int | None = None) -> Tensor:
+    """Indices as a tensor. Host data is checked at once, so that every rank raises."""
+    if isinstance(indices, Tensor):
+        WHOLE.require(f"{name} (indices)", indices.dtype)
+        return indices
+    array = np.asarray(indices)
+    ids = from_host(array, None if array.size else dtypes.int64)
+    WHOLE.require(f"{name} (indices)", ids.dtype)
+    refuse_indices(array, length, least)
+    return ids
+
+
+def _factors(
+    shape: Shape, ids: Sequence[Spec], axis: int, pattern: Pattern
+) -> tuple[Dims, Dims, list[Dims], Shape]:
+    """The factors of the indexed tensor, of what is picked and of each index; the picked shape."""
+    block, end = broadcast_shape("index", *(i.shape for i in ids)), axis + len(pattern)
+    own: list[Any] = [("own", dim) for dim in range(len(shape))]
+    own[axis:end] = [own[dim] if j is None else j for dim, j in enumerate(pattern, axis)]
+    picked = [*own[:axis], *range(len(block)), *own[end:]]
+    indices: list[Dims] = [broadcast_dims(i.shape, block) for i in ids]
+    return own, picked, indices, (*shape[:axis], *block, *shape[end:])
+
+
+def _adding(dtype: DType) -> ReduceType:
+    return ReduceType.kRedAny if dtype == dtypes.bool_ else ReduceType.kRedSum
+
+
+def _gather_rule(x: Spec, *ids: Spec, axis: int, pattern: Pattern) -> Signature:
+    own, picked, indices, shape = _factors(x.shape, ids, axis, pattern)
+    # Reducing a result that outgrows `x` would cost more than gathering `x`.
+    whole = [f for f in own if f not in picked] if math.prod(shape) > math.prod(x.shape) else []
+    return Signature([own, *indices], [picked], whole=whole, reduce=_adding(x.dtype))
+
+
+def _scatter_rule(
+    values: Spec, *ids: Spec, axis: int, pattern: Pattern, shape: Shape, cuts: Cuts
+) -> Signature:
+    own, picked, indices, _ = _factors(shape, ids, axis, pattern)
+    prefer = dict(zip(own, cuts))
+    return Signature(
+        [picked, *indices], [own], [shape], reduce=_adding(values.dtype), prefer=prefer
+    )
+
+
+def _positions(
+    xp: Any, ids: Sequence[Array], shape: Shape, box: Box, axis: int, pattern: Pattern
+) -> tuple[Array, Array | None]:
+    """Where the indices point in the pattern's dims of a local part, flattened, and which of them
+    point into this part at all; None if all do."""
+    given, ndim = iter(ids), max(each.ndim for each in ids)
+    flat: Any = None
+    mine = None
+    for dim, follows in enumerate(pattern, axis):
+        span = box[dim]
+        if follows is None:
+            index = next(given)
+            refuse_indices(index, shape[dim])
+            index = index.astype(dtypes.int64, copy=False)
+            index = xp.where(index < 0, index + shape[dim], index)
+            if len(span) != shape[dim]:
+                index = index - span.start
+                inside = (index >= 0) & (index < len(span))
+                mine = inside if mine is None else mine & inside
+        else:
+            index = xp.arange(len(span)).reshape(len(span), *[1] * (ndim - 1 - follows))
+        flat = index if flat is None else flat * len(span) + index
+    return xp.asarray(flat), None if mine is None else xp.asarray(mine)
+
+
+def _gather_kernel(
+    xp: Any, x: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
+) -> Array:
+    flat, mine = _positions(xp, ids, frame.input_shapes[0], frame.input_boxes[0], axis, pattern)
+    end, lead = axis + len(pattern), (slice(None),) * axis
+    if not x.size:
+        return xp.full(frame.shape, -0.0, x.dtype)
+    x = x.reshape(*x.shape[:axis], -1, *x.shape[end:])
+    if mine is None:
+        return x[(*lead, flat)]
+    # Adding -0.0 changes no number, whereas adding 0.0 changes -0.0.
+    nothing, mask = (
+        xp.full((), -0.0, x.dtype),
+        mine.reshape(mine.shape + (1,) * (x.ndim - axis - 1)),
+    )
+    return xp.where(mask, x[(*lead, xp.where(mine, flat, 0))], nothing)
+
+
+def _slots(
+    xp: Any, ids: Sequence[Array], axis: int, pattern: Pattern, frame: Frame
+) -> tuple[Array, int]:
+    """Each index's slot among the local ones, and their count. Other ranks' go to one slot more."""
+    box = frame.output_boxes[0]
+    flat, mine = _positions(xp, ids, frame.output_shapes[0], box, axis, pattern)
+    count = math.prod(box_shape(box[axis : axis + len(pattern)]))
+    return (flat if mine is None else xp.where(mine, flat, count)).reshape(-1), count
+
+
+def _scatter_kernel(
+    xp: Any, values: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
+) -> Array:
+    slots, count = _slots(xp, ids, axis, pattern, frame)
+    before, after = math.prod(frame.shape[:axis]), math.prod(frame.shape[axis + len(pattern) :])
+    rows = values.reshape(before, slots.size, after).transpose(1, 0, 2)
+    # NumPy adds at indices several times faster into one dim than into two.
+    row = () if before * after == 1 else (before * after,)
+    out = xp.zeros((count + 1, *row), values.dtype)
+    xp.add.at(out, slots, rows.reshape(slots.size, *row))
+    return out[:count].reshape(count, before, after).transpose(1, 0, 2).reshape(frame.shape)
+
+
+_IDS = Draw((2, 3), -5, 5, "int64")
+gather = Op(
+    "gather",
+    "x *ids",
+    rule=_gather_rule,
+    kernel=_gather_kernel,
+    vjp={"x": lambda g, ids, x_meta, axis, pattern: scatter_like(x_meta, g, ids, axis, pattern)},
+    aside="ids",
+    linear=ANY_REDUCTION,
+    exact=True,
+    samples=(
+        Sample(Draw((2, 7, 3)), _IDS, axis=1, pattern=(None,)),
+        Sample(Draw((5, 5, 2)), _IDS, Draw((3,), 0, 5, "int32"), axis=0, pattern=(None, None)),
+        Sample(Draw((2, 5)), _IDS, axis=0, pattern=(0, None)),
+        Sample(Draw((2, 2)), Draw((), 0, 2, "int64"), axis=0, pattern=(None,)),
+    ),
+)
+_scatter = Op(
+    "scatter",
+    "values *ids",
+    rule=_scatter_rule,
+    kernel=_scatter_kernel,
+    vjp={"values": lambda g, ids, axis, pattern: gather(g, *ids, axis=axis, pattern=pattern)},
+    aside="ids",
+    linear=ADDITIVE,
+    samples=(
+        Sample(Draw((2, 2, 3, 2)), _IDS, axis=1, pattern=(None,), shape=(2, 5, 2), cuts=()),
+        Sample(Draw((2, 3)), _IDS, axis=0, pattern=(None, 1), shape=(5, 3), cuts=()),
+    ),
+)
+
+
+def cuts_of(like: Tensor, others: Sequence[Tensor]) -> Cuts:
+    """The cuts of `like`, for the result of an op on `others` if that is on the same mesh."""
+    meshes = {other._spec.mesh for other in others} - {None}
+    return like._spec.layout.dims if meshes == {like._spec.mesh} else ()
+
+
+def scatter_like(
+    like: Tensor, values: Tensor, ids: Sequence[Tensor], axis: int, pattern: Pattern
+) -> Tensor:
+    """Zeros in the shape and cuts of `like`, with `values` added where `gather` would read."""
+    cuts = cuts_of(like, [values, *ids])
+    return _scatter(values, *ids, axis=axis, pattern=pattern, shape=like.shape, cuts=cuts)
+
+
+def scatter_into(length: int, values: Tensor, ids: Tensor) -> Tensor:
+    """A vector of zeros, with `values` added at `ids`."""
+    return _scatter(values, ids, axis=0, pattern=(None,), shape=(length,), cuts=())
+
+
+def _last_rule(*ids: Spec, shape: Shape, cuts: Cuts) -> Signature:
+    own, _, indices, _ = _factors(shape, ids, 0, (None,) * len(ids))
+    return Signature(
+        indices, [own], [shape], reduce=ReduceType.kRedMax, prefer=dict(zip(own, cuts))
+    )
+
+
+def _last_kernel(xp: Any, *ids: Array, frame: Frame) -> Array:
+    slots, count = _slots(xp, ids, 0, (None,) * len(ids), frame)
+    order = xp.zeros((), np.uint64)
+    for length, span in zip(frame.input_shapes[0], frame.input_boxes[0]):
+        order = order[..., None] * length + xp.arange(span.start, span.stop, dtype=np.uint64)
+    out = xp.zeros(count + 1, np.uint64)  # CuPy has no atomic maximum of int64
+    xp.maximum.at(out, slots, order.reshape(-1) + 1)
+    return out[:count].astype(dtypes.int64).reshape(frame.shape) - 1
+
+
+last_writer = Op(
+    "last_writer",
+    "*ids",
+    rule=_last_rule,
+    kernel=_last_kernel,
+    dtypes=lambda dtype: (dtype, dtypes.int64),
+    aside="ids",
+    samples=(Sample(_IDS, _IDS, shape=(5, 5), cuts=()), Sample(_IDS, shape=(5,), cuts=())),
+)
+"""For each position in `shape`, the last flat position in `ids` that points at it, or -1. The
+index tensors have one shape."""
+
+
+def along(axis: int, ndim: int) -> Pattern:
+    """The pattern in which indices pick along one dim and follow all the others."""
+    return tuple(None if dim == axis else dim for dim in range(ndim))
+
+
+def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`; with None, the elements of `x` flattened.
+
+    >>> import autodist as ad
+    >>> ad.take([[1, 2, 3], [4, 5, 6]], [2, 0], axis=1).tolist()
+    [[3, 1], [6, 4]]
+    """
+    x = as_tensor(x)
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    axis = checked_axis("take", axis, x.shape)
+    return gather(x, checked_indices("take", indices, x.shape[axis]), axis=axis, pattern=(None,))
+
+
+def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
+    """The elements of `x` at `indices` along `axis`. The other dims broadcast."""
+    name, x = "take_along_axis", as_tensor(x)
+    axis = checked_axis(name, axis, x.shape)
+    ids = checked_indices(name, indices, x.shape[axis])
+    if ids.ndim != x.ndim:
+        raise ValueError(f"{name}: shapes {x.shape} and {ids.shape} must have as many dims.")
+    others = broadcast_shape(name, *((*t.shape[:axis], 1, *t.shape[axis + 1 :]) for t in (x, ids)))
+
+    def stretched(t: Tensor) -> Tensor:
+        shape = (*others[:axis], t.shape[axis], *others[axis + 1 :])
+        return t if t.shape == shape else broadcast_to(t, shape)
+
+    return gather(stretched(x), stretched(ids), axis=0, pattern=along(axis, x.ndim))
+
+
+def scatter_add(x: Any, axis: int, indices: Any, values: Any, /) -> Tensor:
+    """`x` with `values` added at `indices` along `axis`, as PyTorch's function of this name does.
+
+    For `axis=0`, `out[indices[i, j], j] += values[i, j]`. Repeated indices add up. `values` may
+    be a scalar.
+
+    >>> import autodist as ad
+    >>> ad.scatter_add([0, 0, 0], 0, [2, 0, 2], [1, 10, 100]).tolist()
+    [10, 0, 101]
+    """
+    x = as_tensor(x)
+    axis = checked_axis("scatter_add", axis, x.shape)
+    ids = checked_indices("scatter_add", indices, x.shape[axis])
+    if not isinstance(values, Tensor):
+        fits = dtypes.kind(host_array(values).dtype) <= dtypes.kind(x.dtype)
+        values = from_host(values, x.dtype if fits else None)
+    values = values if values.ndim else broadcast_to(values, ids.shape)
+    if not x.ndim == ids.ndim == values.ndim or any(
+        n > values.shape[dim] or (dim != axis and n > x.shape[dim])
+        for dim, n in enumerate(ids.shape)
+    ):
+        raise ValueError(
+            f"scatter_add: got shapes {x.shape}, {ids.shape} and {values.shape}; they need as many "
+            "dims, and the indices must be no longer than the values or, off the axis, than x."
+        )
+    if values.shape != ids.shape:
+        values = take_ranges(values, ranges=tuple(map(range, ids.shape)))
+    shape = (*ids.shape[:axis], x.shape[axis], *ids.shape[axis + 1 :])
+    values = astype(values, dtypes.promote([x.dtype, values.dtype]), copy=False)
+    cuts = cuts_of(x, [values, ids])
+    sums = _scatter(values, ids, axis=0, pattern=along(axis, x.ndim), shape=shape, cuts=cuts)
+    if shape != x.shape:
+        sums = put_ranges(sums, ranges=tuple(map(range, shape)), shape=x.shape)
+    return x + sums
+
+
+def _one_hot_kernel(xp: Any, ids: Array, count: int) -> Array:
+    refuse_indices(ids, count, 0)
+    return ids[..., None] == xp.arange(count)
+
+
+_one_hot = Op(
+    "one_hot",
+    "ids",
+    rule=lambda ids, count: Signature(
+        [range(ids.ndim)], [[*range(ids.ndim), None]], [(*ids.shape, count)]
+    ),
+    kernel=_one_hot_kernel,
+    dtypes=lambda source, dtype: (source, dtype),
+    samples=(Sample(Draw((5, 3), 0, 4, "int64"), count=4, dtype=dtypes.float64),),
+)
+
+
+def one_hot(x: Any, /, num_classes: int = -1, *, dtype: Any = dtypes.int64) -> Tensor:
+    """A new last dim of `num_classes`, holding 1 at each id in `x` and 0 elsewhere.
+
+    With -1 the number of classes is read from the data: the largest id, plus one.
+    """
+    count = checked_int("one_hot", "num_classes", num_classes, -1)
+    if count < 0:
+        count = int(as_tensor(x).max().item()) + 1
+    ids = checked_indices("one_hot", x, count, 0)
+    return _one_hot(ids, count=count, dtype=dtypes.as_dtype(dtype))

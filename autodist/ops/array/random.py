@@ -1,0 +1,100 @@
+"""Random ops. An element's value depends on the seed, the call and its global index alone."""
+
+from typing import Any
+
+import numpy as np
+
+from autodist.backend import threefry
+from autodist.backend.base import Array, Frame
+from autodist.core.dispatch import Op
+from autodist.core.op import Draw, Sample
+from autodist.core.rng import elements_before, next_key
+from autodist.core.tensor import Tensor, as_tensor
+from autodist.layout import dtypes
+from autodist.ops.array.creation import create, source
+from autodist.ops.rules import checked_shape, elementwise, floating
+
+
+def _words(xp: Any, key: int, skip: int, frame: Frame) -> tuple[Array, Array]:
+    indices = threefry.element_indices(xp, frame.output_shapes[0], frame.output_boxes[0])
+    return threefry.threefry(xp, key, indices + skip)
+
+
+def _randint_kernel(xp: Any, key: int, skip: int, low: int, high: int, frame: Frame) -> Array:
+    offsets = threefry.wide(*_words(xp, key, skip, frame)) % np.uint64(high - low)
+    return offsets + np.uint64(low % 2**64)  # wraps to the right value in any integer dtype
+
+
+_rand = source(
+    "rand",
+    "key skip",
+    lambda xp, key, skip, frame: threefry.uniform(*_words(xp, key, skip, frame), frame.dtype),
+)
+_randn = source(
+    "randn",
+    "key skip",
+    lambda xp, key, skip, frame: threefry.normal(xp, *_words(xp, key, skip, frame)),
+)
+_randint = source("randint", "key skip low high", _randint_kernel)
+
+
+def _draw(op: Op, shape: Any, dtype: Any, where: dict[str, Any], *bounds: int) -> Tensor:
+    shape = checked_shape(op.name, shape)
+    return create(op, [next_key(), elements_before(shape), *bounds], shape, dtype, **where)
+
+
+def _real(name: str, dtype: Any) -> dtypes.DType:
+    dtype = dtypes.as_dtype(float if dtype is None else dtype)
+    if not dtypes.is_float(dtype):
+        raise TypeError(f"{name}: dtype is {dtype}; use a floating-point one, or randint.")
+    return dtype
+
+
+def rand(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+    """Uniform values in [0, 1), the same on any layout. See `full` for the keywords."""
+    return _draw(_rand, shape, _real("rand", dtype), where)
+
+
+def randn(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+    """Standard normal values, the same on any layout. See `full` for the keywords."""
+    return _draw(_randn, shape, _real("randn", dtype), where)
+
+
+def randint(low: int, high: int, shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+    """Integers in [low, high), the same on any layout. See `full` for the keywords."""
+    dtype, low, high = dtypes.as_dtype(int if dtype is None else dtype), int(low), int(high)
+    if not dtypes.is_integer(dtype):
+        raise TypeError(f"randint: dtype is {dtype}; use an integer one.")
+    if not np.iinfo(dtype).min <= low < high <= min(np.iinfo(dtype).max + 1, low + 2**64 - 1):
+        raise ValueError(f"randint: [{low}, {high}) is empty, or does not fit {dtype}.")
+    return _draw(_randint, shape, dtype, where, low, high)
+
+
+def _dropout_kernel(xp: Any, x: Array, p: float, key: int, skip: int, frame: Frame) -> Array:
+    shape, box = frame.output_shapes[0], frame.output_boxes[0]
+    return x * threefry.dropout_factors(xp, p, key, skip, shape, box, x.dtype)
+
+
+keyed_dropout = elementwise(
+    "dropout",
+    "x p key skip",
+    kernel=_dropout_kernel,
+    vjp={"x": lambda g, p, key, skip: keyed_dropout(g, p, key, skip)},
+    dtypes=floating,
+    aside="p key skip",
+    samples=(Sample(Draw((5, 3, 4)), 0.4, 2**63 + 12345, 7), Sample(Draw(()), 0.1, 3, 0)),
+)
+
+
+def checked_probability(name: str, p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name}: the dropout probability is {p}; it must lie between 0 and 1.")
+    return float(p)
+
+
+def dropout(input: Any, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes each element with probability `p` and scales up the rest. The mask is not saved."""
+    x, p = as_tensor(input), checked_probability("dropout", p)
+    if not training or p == 0:
+        return x
+    return keyed_dropout(x, p, next_key(), elements_before(x.shape))

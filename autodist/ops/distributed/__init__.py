@@ -1,0 +1,1 @@
+"""Ops that say where values lie: reshards, and crossing to local parts."""

@@ -1,0 +1,166 @@
+"""Ops that change where a tensor lies, or which tensor holds a value, and never the value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodist.backend import backend_for
+from autodist.core.context import current
+from autodist.core.dispatch import Op
+from autodist.core.node import Leaf
+from autodist.core.op import ANY_REDUCTION
+from autodist.core.tensor import Tensor, as_tensor, content_fingerprint, from_host, host_array
+from autodist.core.world import ProcessMesh
+from autodist.layout import dtypes
+from autodist.layout.placement import Placement
+from autodist.layout.spec import Spec, placed_spec
+from autodist.layout.split import index_within
+from autodist.ops.array.elementwise import astype
+from autodist.plan.signature import Placed
+
+
+def _compact(xp: Any, x: Any) -> Any:
+    """A slice must not keep the larger buffer that it came from alive."""
+    base = x.base
+    return x.copy() if base is not None and getattr(base, "nbytes", 0) > x.nbytes else x
+
+
+def mover(name: str) -> Op:
+    """Declares a reshard under a name of its own, by which reports say who asked for it.
+
+    Dispatch moves an operand to wherever its rule says, so the rule is all that it takes.
+    """
+    return Op(
+        name,
+        "x",
+        rule=lambda x, spec: Placed([spec], [spec]),
+        kernel=_compact,
+        vjp={"x": lambda g: g},
+        linear=ANY_REDUCTION,
+        exact=True,
+        forwards=True,
+    )
+
+
+_reshard, _assign = mover("reshard"), mover("assign")
+_detach = Op("detach", "x", rule=lambda x: Placed([x], [x]), kernel=lambda xp, x: x, exact=True)
+
+
+def move_to(x: Tensor, spec: Spec, op: Op = _reshard) -> Tensor:
+    """`x` as `spec`, which has its shape and dtype. A spec with no mesh gathers it."""
+    # A rank outside the mesh has nothing to gather, so its plain result has no buffer.
+    hollow = spec.mesh is None and not x._spec.holds(current().rank)
+    return op(x, spec=spec if spec.hollow == hollow else spec.but(hollow=hollow))
+
+
+def laid_as(x: Tensor, spec: Spec, op: Op = _reshard) -> Tensor:
+    """`x` itself if it already lies as `spec`, and otherwise `x` moved there."""
+    return x if x._spec is spec else move_to(x, spec, op)
+
+
+def reshard(x: Any, mesh: ProcessMesh, placements: Sequence[Placement]) -> Tensor:
+    """The same global value in another layout, on the same or another mesh. Differentiable.
+
+    Every rank of both meshes must call it.
+
+    >>> import autodist as ad
+    >>> def main():
+    ...     mesh = ad.init_mesh(x=2)
+    ...     rows = ad.shard_tensor([[1, 2], [3, 4]], mesh, [ad.Shard(0)])
+    ...     return ad.reshard(rows, mesh, [ad.Shard(1)]).to_local().tolist()
+    >>> ad.testing.simulate(main, 2)
+    [[[1], [3]], [[2], [4]]]
+    """
+    x = as_tensor(x)
+    spec = x._spec
+    return _reshard(x, spec=placed_spec(spec.shape, spec.dtype, mesh, placements, "reshard"))
+
+
+def shard_tensor(
+    data: Any,
+    mesh: ProcessMesh,
+    placements: Sequence[Placement],
+    dtype: Any = None,
+    *,
+    stop_gradient: bool | None = None,
+) -> Tensor:
+    """A new leaf whose global value is `data`, which must be the same on every rank.
+
+    Each rank keeps a copy of its own part, and nothing is sent. `stop_gradient` defaults to that
+    of `data`, or to True for an array.
+
+    >>> import autodist as ad
+    >>> def main():
+    ...     x = ad.shard_tensor([0, 1, 2, 3, 4], ad.init_mesh(x=3), [ad.Shard(0)])
+    ...     return x.to_local().tolist()
+    >>> ad.testing.simulate(main, 3)
+    [[0, 1], [2, 3], [4]]
+    """
+    if isinstance(data, Tensor):
+        x = astype(detach(data), data.dtype if dtype is None else dtype, copy=False)
+        spec = placed_spec(x.shape, x.dtype, mesh, placements, "shard_tensor")
+    else:
+        array = host_array(data, dtype)
+        spec = placed_spec(array.shape, array.dtype, mesh, placements, "shard_tensor")
+        part, rank = None, current().rank
+        if spec.holds(rank):
+            part = array[index_within(tuple(map(range, array.shape)), spec.box(rank))]
+            part = part if mesh.device == "meta" else np.array(part, order="C")
+            part = backend_for(mesh.device).from_host(part)
+        x = Tensor(part, spec.reduced, content_fingerprint(array))
+    x = move_to(x, spec)
+    if stop_gradient is None:
+        stop_gradient = not isinstance(data, Tensor) or data.stop_gradient
+    x.stop_gradient = stop_gradient
+    return x
+
+
+def detach(x: Tensor) -> Tensor:
+    """The same value, cut off from the tape."""
+    result = _detach(x)
+    result._is_view = True
+    return result
+
+
+def clone(x: Tensor) -> Tensor:
+    """A tensor of its own with the same value and layout. Differentiable."""
+    return move_to(x, x._spec)
+
+
+def assign(x: Tensor, value: Tensor) -> Tensor:
+    """Gives `x` a new value in place. It keeps its identity, dtype and layout."""
+    is_leaf, taping = isinstance(x._node, Leaf), current().grad_enabled
+    if is_leaf and taping:
+        raise RuntimeError(
+            "a leaf that needs a gradient cannot be changed in place while ops are taped; "
+            "change it inside `with no_grad():`, or change a clone()."
+        )
+    if value.shape != x.shape or dtypes.kind(value.dtype) > dtypes.kind(x.dtype):
+        raise ValueError(
+            f"the result, {value.dtype}{list(value.shape)}, does not fit in place into "
+            f"{x.dtype}{list(x.shape)}; write `x = x + y` in place of `x += y`."
+        )
+    value = astype(value, x.dtype, copy=False)
+    # A plain running total joins the mesh of what is added to it; a parameter stays as it lies.
+    if x._spec.mesh is not None or is_leaf:
+        value = laid_as(value, x._spec, _assign)
+    x._become(value)
+    if taping:
+        x._node = value._node
+    return x
+
+
+def overwrite(x: Tensor, value: Any) -> None:
+    """Gives `x` a global value of its shape, from a tensor or host data, without taping.
+
+    It keeps its identity, dtype and layout. Of host data, a rank copies only its own part.
+    """
+    spec = x._spec.but(hollow=False)
+    if isinstance(value, Tensor):
+        value = astype(detach(value), spec.dtype, copy=False)
+    elif spec.mesh is None:
+        value = from_host(value, spec.dtype, spec.device)
+    else:
+        value = shard_tensor(value, x.process_mesh, x.placements, spec.dtype)  # type: ignore[arg-type]
+    x._become(laid_as(value, spec))

@@ -1,0 +1,118 @@
+"""Matrix products. N-d operands contract as they lie: no cut dim is ever flattened globally."""
+
+import math
+from typing import Any
+
+from autodist.backend.base import Array, Frame
+from autodist.core.dispatch import Op
+from autodist.core.op import Draw, Sample
+from autodist.core.tensor import Tensor, as_tensor
+from autodist.layout.spec import Spec
+from autodist.ops.array.lowering import lowered
+from autodist.ops.array.shape import expand_dims, matrix_transpose, squeeze
+from autodist.plan.signature import Signature, broadcast_dims, broadcast_shape
+
+
+def as_rows(x: Array) -> Array:
+    """A local part as one matrix, so that one large product replaces many small ones."""
+    if x.ndim == 2:
+        return x
+    return x.reshape(-1 if x.size else math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _matmul_rule(x: Spec, y: Spec) -> Signature:
+    batch = broadcast_shape("matmul", x.shape[:-2], y.shape[:-2])
+    left, right = (broadcast_dims(spec.shape[:-2], batch) for spec in (x, y))
+    return Signature([[*left, "m", "k"], [*right, "k", "n"]], [[*range(len(batch)), "m", "n"]])
+
+
+def _matmul_kernel(xp: Any, x: Array, y: Array, frame: Frame) -> Array:
+    if y.ndim == 2 and x.ndim > 2:
+        return (as_rows(x) @ y).reshape(frame.shape)
+    return x @ y
+
+
+_matmul = Op(
+    "matmul",
+    "x y",
+    rule=_matmul_rule,
+    kernel=_matmul_kernel,
+    vjp={
+        "x": lambda g, y: (
+            _linear(g, y, None) if len(y._spec.shape) == 2 else _matmul(g, matrix_transpose(y))
+        ),
+        "y": lambda g, x, y_meta: (
+            _outer_sum(x, g) if len(y_meta._spec.shape) == 2 else _matmul(matrix_transpose(x), g)
+        ),
+    },
+    samples=(
+        Sample(Draw((5, 3)), Draw((3, 4))),
+        Sample(Draw((2, 5, 3)), Draw((3, 2))),
+        Sample(Draw((2, 1, 2, 3)), Draw((3, 3, 2))),
+        Sample(Draw((2, 0)), Draw((0, 3))),
+    ),
+)
+
+
+def matmul(x: Any, y: Any, /) -> Tensor:
+    """The matrix product, broadcast over leading dims. Vectors are treated as NumPy treats them."""
+    x, y = lowered(as_tensor(x), as_tensor(y))
+    if len(x._spec.shape) > 1 < len(y._spec.shape):
+        return _matmul(x, y)
+    if not x.ndim or not y.ndim:
+        raise ValueError(f"matmul: shapes {x.shape} and {y.shape} include a 0-d one; use `*`.")
+    left = expand_dims(x, 0) if x.ndim == 1 else x
+    product = _matmul(left, expand_dims(y, 1) if y.ndim == 1 else y)
+    return squeeze(product, [-2] * (x.ndim == 1) + [-1] * (y.ndim == 1)).clone()
+
+
+def _linear_rule(x: Spec, weight: Spec, bias: Spec | None) -> Signature:
+    if not x.ndim or weight.ndim != 2 or (bias and bias.ndim != 1):
+        raise ValueError(
+            f"linear: got shapes {x.shape}, {weight.shape} and {bias and bias.shape}; expected "
+            "(..., in), (out, in) and (out,) or None."
+        )
+    batch = range(x.ndim - 1)
+    return Signature([[*batch, "in"], ["out", "in"], ["out"]], [[*batch, "out"]], addends=[2])
+
+
+def _linear_kernel(xp: Any, x: Array, weight: Array, bias: Array | None, frame: Frame) -> Array:
+    out = as_rows(x) @ weight.T
+    if bias is not None:
+        out += bias
+    return out.reshape(frame.shape)
+
+
+_linear = Op(
+    "linear",
+    "x weight bias",
+    rule=_linear_rule,
+    kernel=_linear_kernel,
+    vjp={
+        "x": lambda g, weight: (_matmul if len(g._spec.shape) > 1 else matmul)(g, weight),
+        "weight": lambda g, x: _outer_sum(g, x),
+        "bias": lambda g: g,
+    },
+    samples=(
+        Sample(Draw((2, 5, 3)), Draw((4, 3)), Draw((4,))),
+        Sample(Draw((3,)), Draw((2, 3)), None),
+    ),
+)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """`input @ weight.T + bias`, with `weight` of shape (out, in)."""
+    return _linear(*lowered(input, weight, bias))
+
+
+_outer_sum = Op(
+    "outer_sum",
+    "x y",
+    rule=lambda x, y: Signature(
+        [[*range(x.ndim - 1), "m"], [*range(y.ndim - 1), "n"]], [["m", "n"]]
+    ),
+    kernel=lambda xp, x, y: as_rows(x).T @ as_rows(y),
+    vjp={"x": lambda g, y: _linear(y, g, None), "y": lambda g, x: matmul(x, g)},
+    samples=(Sample(Draw((2, 5, 3)), Draw((2, 5, 2))),),
+)
+"""Contracts all dims but the last of each operand: the gradient of a weight."""

@@ -1,0 +1,1 @@
+"""The ops that optimizers and clipping are made of."""

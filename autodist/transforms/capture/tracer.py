@@ -1,0 +1,312 @@
+"""Records a function at the dispatch point. Ops are resolved as in eager mode, and none runs."""
+
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import is_
+from typing import Any, NamedTuple, NoReturn
+
+from autodist.core.context import current, setting
+from autodist.core.decide import Token, scalar_token
+from autodist.core.dispatch import Op
+from autodist.core.node import Leaf
+from autodist.core.resolve import Step
+from autodist.core.tensor import Tensor
+from autodist.plan.stages import AllReduce, Exchange
+from autodist.transforms.capture.graph import MAX_DEPTH, Graph, Instruction, Region, Value
+from autodist.transforms.capture.symbols import (
+    ESCAPED,
+    NO_GRADIENTS,
+    NO_VALUES,
+    TAPED,
+    Number,
+    Symbol,
+    Traced,
+    Unassigned,
+    UnassignedError,
+    alias,
+)
+from autodist.transforms.capture.trees import Tree, flatten, flatten_result, unflatten
+
+_LOCAL_OPS = ("to_local", "from_local")
+_IN_PLACE = (
+    "to_static: a tensor that needs a gradient and comes from outside the function was changed in "
+    "place; keep updates, such as an optimizer's step, outside."
+)
+
+
+def step_for(instruction: Instruction, taping: bool) -> Step:
+    """An op's instruction, resolved for the current rank."""
+    context, op, attrs = current(), instruction.kind, instruction.attrs
+    assert isinstance(op, Op)
+    tokens = tuple(map(_token, instruction.operands))
+    needed = [taping and isinstance(x, Value) and x.needs_grad for x in instruction.operands]
+    key = (Step, op, tokens, *needed, *attrs.items())
+    return context.cache.get(key) or context.remember(key, Step(context, op, tokens, attrs, needed))
+
+
+def _token(operand: Any) -> Token:
+    if isinstance(operand, Value):
+        return operand.spec or scalar_token(int(operand.name == "next_key"))
+    return None if operand is None else scalar_token(operand)
+
+
+class _Lifted(NamedTuple):
+    """A tensor that no traced op made: one from outside, or a constant made of host data."""
+
+    tensor: "weakref.ref[Tensor]"
+    before: Tensor
+    value: Value
+
+
+class Tracer:
+    """The interceptor of one trace.
+
+    Attributes:
+        discovering: How many enclosing loops are still learning the type of a None variable.
+        skipped: Why branches could not be traced meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self.regions = [Region()]
+        self.lifted: list[_Lifted] = []
+        self.written: dict[Value, _Lifted] = {}
+        self.discovering = 0
+        self.skipped: list[UnassignedError] = []
+        self._by_id: dict[int, _Lifted] = {}
+
+    def __call__(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        if op.name in _LOCAL_OPS:
+            raise RuntimeError(
+                "to_static: to_local, from_local and local_map differ from rank to rank, and so "
+                "cannot be captured, nor can an op that is built on them; call it outside."
+            )
+        taped = current().grad_enabled
+        instruction = Instruction(op, list(map(self.operand, operands)), [], attrs, taped)
+        step = step_for(instruction, taped)
+        if step.expands:
+            assert op.expansion is not None
+            return op.expansion(*operands, **attrs)
+        differentiable = len(step.taped_specs) if step.recipe else 0
+        instruction.results = [Value(spec, i < differentiable) for i, spec in enumerate(step.specs)]
+        instruction.collectives = [
+            f"{stage.name} {'over ' + ','.join(stage.axes) if stage.axes else 'between meshes'}"
+            for _, move in (*step.moves, *step.closing)
+            for stage in move.stages
+            if isinstance(stage, AllReduce | Exchange)
+        ]
+        results = self.record(instruction)
+        return results[0] if step.single else tuple(results)
+
+    def record(self, instruction: Instruction) -> list[Tensor]:
+        self.regions[-1].instructions.append(instruction)
+        return list(map(self.tensor_for, instruction.results))
+
+    def tensor_for(self, value: Value) -> Tensor:
+        if value.spec is None:
+            return Unassigned(value.name)
+        symbol = Symbol(value, self.regions[-1])
+        return Traced(symbol, value.spec, id(value), TAPED if value.needs_grad else None)
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        if len(self.regions) > MAX_DEPTH:
+            raise ValueError(
+                f"to_static: while_loop and cond nest more than {MAX_DEPTH} deep, which is the "
+                "limit; flatten them, or use where() for simple choices."
+            )
+        self.regions.append(region)
+        try:
+            yield
+        finally:
+            self.regions.pop()
+
+    def operand(self, x: Any) -> Any:
+        """What an instruction that reads `x` records."""
+        if isinstance(x, Number):
+            return self._visible(x.symbol)
+        if not isinstance(x, Tensor):
+            return x
+        _ = x._spec  # raises if nothing has assigned it
+        value = self.value_of(x)
+        if value.optional:
+            self.record(Instruction("require", [value], []))
+        return value
+
+    def value_of(self, x: Tensor) -> Value:
+        """The value that `x` stands for now."""
+        if isinstance(x, Unassigned):
+            return self.placeholder(Value(None, optional=True, name=x._name))
+        if not isinstance(x._data, Symbol):
+            return self._lift(x).value
+        value, node = self._visible(x._data), x._node
+        if x._spec is value.spec and node is (TAPED if value.needs_grad else None):
+            return value
+        if x._spec is not value.spec or not (node is None or isinstance(node, Leaf)):
+            raise RuntimeError(
+                "to_static: a tensor was laid out or joined to the tape without an op, which a "
+                "program cannot repeat; call that part outside to_static."
+            )
+        result = Value(x._spec, node is not None)  # the function has set `stop_gradient`
+        self.record(Instruction("relabel", [value], [result], {"stop_gradient": node is None}))
+        return result
+
+    def placeholder(self, value: Value) -> Value:
+        """Records a variable of this type that has no value yet."""
+        value = replace(value)
+        self.record(Instruction("unassigned", [], [value], {"name": value.name}))
+        return value
+
+    def stream(self, name: str, *operands: Any, gives: bool = True) -> Number:
+        """Records a use of the random stream."""
+        number, value = Number(), Value(None, name=name)
+        number.symbol = Symbol(value, self.regions[-1])
+        self.record(Instruction(name, list(map(self.operand, operands)), [value] * gives))
+        return number
+
+    def refuse_read(self, x: Tensor) -> NoReturn:
+        raise RuntimeError(NO_VALUES)
+
+    def refuse_gradients(self) -> NoReturn:
+        raise RuntimeError(NO_GRADIENTS)
+
+    def before_write(self, x: Tensor) -> None:
+        """Called before `x` changes in place."""
+        traced = isinstance(x._data, Symbol)
+        if (x._data.region if traced else self.regions[0]) is not self.regions[-1]:
+            raise RuntimeError(
+                "to_static: a loop body or a branch may change in place only what it has computed "
+                "itself; write `x = x + y` in place of `x += y`, and return x."
+            )
+        if not traced:
+            if x.requires_grad:
+                raise RuntimeError(_IN_PLACE)
+            lifted = self._lift(x)
+            self.written.setdefault(lifted.value, lifted)
+
+    def _visible(self, symbol: Symbol) -> Value:
+        if symbol.region not in self.regions:
+            raise RuntimeError(ESCAPED)
+        return symbol.value
+
+    def _lift(self, x: Tensor) -> _Lifted:
+        known = self._by_id.get(id(x))
+        if known and known.tensor() is x:
+            before = known.before
+            if before._data is x._data and (before._spec, before._node) == (x._spec, x._node):
+                return known
+        lifted = _Lifted(weakref.ref(x), alias(x), Value(x._spec, x.requires_grad))
+        self._by_id[id(x)] = lifted
+        self.lifted.append(lifted)
+        return lifted
+
+
+def trace(
+    fn: Callable[..., Any],
+    name: str,
+    inputs: Tree,
+    arguments: Sequence[Value],
+    names: Mapping[int, str],
+) -> tuple[Graph, list[Tensor]]:
+    """The graph of `fn`, and the tensors that it captured. `names` names them by `id`."""
+    tracer = Tracer()
+    body = tracer.regions[0]
+    body.arguments = list(arguments)
+    try:
+        with setting(interceptor=tracer, tracer=tracer):
+            outputs, views, changes = _run(tracer, fn, inputs)
+            if tracer.written:
+                gc.collect()  # a constant that is still alive would pass for a buffer
+            for lifted in tracer.written.values():
+                if (x := lifted.tensor()) is not None:
+                    changes[lifted.value] = tracer.value_of(x)
+    finally:
+        for lifted in reversed(tracer.written.values()):
+            if (x := lifted.tensor()) is not None:
+                old = lifted.before
+                x._data, x._spec, x._fingerprint = old._data, old._spec, old._fingerprint
+                x._node = old._node
+    _refuse_lost_draws(body)
+    body.results += changes.values()
+    # A loop's earlier traces leave constants that nothing reads.
+    outside = dict(zip([each.value for each in tracer.lifted], _captured(tracer.lifted)))
+    read = [value for instruction in body.instructions for value in instruction.reads()]
+    captured = {v: outside[v] for v in (*read, *body.results, *changes) if v in outside}
+    taken = set(names.values())
+    for number, (value, x) in enumerate(captured.items()):
+        label = names.get(id(x))
+        if not label or any(label == each.name for each in body.arguments):
+            label = f"constant{number}"
+            while label in taken:
+                label += "_"
+        value.name = label
+        body.arguments.append(value)
+    written = list(map(body.arguments.index, changes))
+    return Graph(name, body, inputs, outputs, views, written), list(captured.values())
+
+
+def _run(
+    tracer: Tracer, fn: Callable[..., Any], inputs: Tree
+) -> tuple[Tree, list[bool], dict[Value, Value]]:
+    """Calls `fn`. Whatever tensors it made for itself are gone once this returns."""
+    body = tracer.regions[0]
+    given = list(map(tracer.tensor_for, body.arguments))
+    symbols = [x._data for x in given]
+    args, kwargs = unflatten(inputs, iter(given))
+    results: list[Tensor] = []
+    outputs = flatten_result("to_static", fn(*args, **kwargs), results)
+    body.results = list(map(tracer.value_of, results))
+    left: list[Tensor] = []
+    if flatten((args, kwargs), left) != inputs or not all(map(is_, left, given)):
+        raise RuntimeError(
+            "to_static: the function changed a list or dict among its arguments, which a replay "
+            "would not repeat; change a copy of it, and return that."
+        )
+    changes = {}
+    for value, x, symbol in zip(body.arguments, given, symbols):
+        if isinstance(x._node, Leaf):
+            raise RuntimeError(
+                "to_static: the function set stop_gradient=False on an argument, whose `grad` a "
+                "replay would not fill; set it before the call."
+            )
+        if x._data is not symbol:
+            if value.needs_grad:
+                raise RuntimeError(_IN_PLACE)
+            changes[value] = tracer.value_of(x)
+        elif value.needs_grad and x._node is None:
+            changes[value] = tracer.value_of(x)
+    return outputs, [not isinstance(x, Unassigned) and x._is_view for x in results], changes
+
+
+def _captured(lifted: Sequence[_Lifted]) -> list[Tensor]:
+    """Each tensor itself if it outlives the trace, and otherwise its value, as a constant."""
+    holders = Counter(id(each.before._data) for each in lifted)
+    captured = []
+    for each in lifted:
+        x = each.tensor()
+        if x is None:
+            x = each.before
+            if x._data is not None and sys.getrefcount(x._data) > holders[id(x._data)] + 1:
+                raise RuntimeError(
+                    "to_static: the function copied a tensor from outside without an op, as "
+                    "Parameter(x) and deepcopy do, and would miss its updates; use x.clone()."
+                )
+        captured.append(x)
+    return captured
+
+
+def _refuse_lost_draws(region: Region) -> None:
+    """A key that no op takes has gone into Python arithmetic, whose result would never change."""
+    read = {value for instruction in region.instructions for value in instruction.reads()}
+    for instruction in region.instructions:
+        if instruction.kind == "next_key" and instruction.results[0] not in read:
+            raise RuntimeError(
+                "to_static: a random draw was not made by an op, so a replay would repeat it; "
+                "draw outside the function, and pass the result in."
+            )
+        for inner in instruction.regions:
+            _refuse_lost_draws(inner)

@@ -1,0 +1,210 @@
+// Attention, one block of queries at a time, so that no queries-by-keys matrix ever exists.
+//
+// Scores are held transposed, a query to each vector lane. Softmax then runs down the columns with
+// no sums across lanes, and one small matrix product serves every step. Under a causal mask a
+// block stops at the last key that it can see.
+#pragma once
+
+#include <vector>
+
+#include "binding.h"
+#include "parallel.h"
+#include "panel.h"
+#include "rows.h"
+
+AD_BEGIN_INLINED
+namespace ad::cpu {
+
+template <class T>
+struct AttentionInputs {
+  Strided<const T> q, k, v, mask;  // (batch, head, length, width); the mask is added to the scores
+  T scale;
+  bool causal;
+  long first_query;   // the global position of this rank's first query
+  const u64* starts;  // for each head, the global index of its first score; null without dropout
+  Dropout<T> dropout;
+};
+
+template <class T, int VectorBytes>
+class AttentionHead {
+  using Tile = Panel<T, VectorBytes>;
+  using Vector = typename Tile::Vector;
+  static constexpr long kLanes = Tile::kWidth;
+  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+  using Scratch = std::vector<T>;
+
+ public:
+  explicit AttentionHead(const AttentionInputs<T>& inputs)
+      : in(inputs), queries(in.q.shape[2]), keys(in.k.shape[2]), width(in.q.shape[3]), value_width(in.v.shape[3]),
+        pitch(padded(width)), value_pitch(padded(value_width)), k(keys * pitch), v(keys * value_pitch),
+        block(std::max(pitch, value_pitch) * kLanes), scores(keys * kLanes) {}
+
+  void forward(long head, Strided<T> out, T* tops, T* totals) {
+    load(head);
+    for (long first = 0; first < queries; first += kLanes) {
+      const long rows = std::min(kLanes, queries - first), seen = score(head, first, rows);
+      T top[kLanes], total[kLanes] = {}, *s = scores.data();
+      lanes([&](long i) { top[i] = -kInfinity; });
+      for (long j = 0; j < seen; ++j) lanes([&](long i) { top[i] = s[j * kLanes + i] > top[i] ? s[j * kLanes + i] : top[i]; });
+      lanes([&](long i) { top[i] = top[i] == -kInfinity ? 0 : top[i]; });
+      for (long j = 0; j < seen; ++j) lanes([&](long i) { total[i] += s[j * kLanes + i] = exponential(s[j * kLanes + i] - top[i]); });
+      lanes([&](long i) { total[i] = total[i] == 0 ? 1 : total[i]; });
+      if (in.starts) dropped(head, first, seen, [&](long at, long, T factor) { s[at] *= factor; });
+      Tile::multiply(block.data(), kLanes, Tile::kZeros, 0, v.data(), 1, value_pitch, s, kLanes, value_width, seen);
+      for (long d = 0; d < value_width; ++d) lanes([&, row = &block[d * kLanes]](long i) { row[i] /= total[i]; });
+      store_transposed(out, head, first, rows);
+      std::copy_n(top, rows, tops + first);
+      std::copy_n(total, rows, totals + first);
+    }
+  }
+
+  void backward(long head, Strided<T> dq, Strided<T> dk, Strided<T> dv, Strided<const T> g, Strided<const T> out,
+                const T* tops, const T* totals) {
+    load(head);
+    slopes.resize(scores.size());
+    k_grad.assign(k.size(), 0);
+    v_grad.assign(v.size(), 0);
+    for (long first = 0; first < queries; first += kLanes) {
+      const long rows = std::min(kLanes, queries - first), seen = score(head, first, rows);
+      T top[kLanes] = {}, share[kLanes] = {}, overlap[kLanes] = {}, *p = scores.data(), *ds = slopes.data();
+      for (long i = 0; i < rows; ++i) {
+        const T *gi = row_of(g, head, first + i), *oi = row_of(out, head, first + i);
+        top[i] = tops[first + i], share[i] = 1 / totals[first + i];
+        overlap[i] = sum_along<T>(value_width, [=](long d) { return gi[d] * oi[d]; });
+      }
+      for (long j = 0; j < seen; ++j) lanes([&](long i) { p[j * kLanes + i] = exponential(p[j * kLanes + i] - top[i]) * share[i]; });
+      load_transposed(g, head, first, rows);
+      Tile::multiply(ds, kLanes, Tile::kZeros, 0, v.data(), value_pitch, 1, block.data(), kLanes, seen, value_width);
+      const T scale = in.scale;
+      const auto through_softmax = [&](long at, long i, T factor) {
+        ds[at] = p[at] * (ds[at] * factor - overlap[i]) * scale;
+        p[at] *= factor;
+      };
+      if (in.starts) dropped(head, first, seen, through_softmax);
+      else for (long j = 0; j < seen; ++j) lanes([&](long i) { through_softmax(j * kLanes + i, i, 1); });
+
+      Tile::multiply(block.data(), kLanes, Tile::kZeros, 0, k.data(), 1, pitch, ds, kLanes, width, seen);
+      store_transposed(dq, head, first, rows);
+      accumulate(k_grad, pitch, ds, seen, in.q, head, first, rows);
+      accumulate(v_grad, value_pitch, p, seen, g, head, first, rows);
+    }
+    for (long j = 0; j < keys; ++j) {
+      copy(row_of(dk, head, j), k_grad.data() + j * pitch, width);
+      copy(row_of(dv, head, j), v_grad.data() + j * value_pitch, value_width);
+    }
+  }
+
+ private:
+  static long padded(long width) { return (width + kLanes - 1) / kLanes * kLanes; }
+
+  template <class Each>
+  static void lanes(const Each each) {
+#pragma omp simd
+    for (long i = 0; i < kLanes; ++i) each(i);
+  }
+
+  // Rows are short, so a loop beats a call to memcpy.
+  static void copy(T* to, const T* from, long count) {
+    long d = 0;
+    for (; d + kLanes / 2 <= count; d += kLanes / 2) *(Vector*)(to + d) = *(const Vector*)(from + d);
+    for (; d < count; ++d) to[d] = from[d];
+  }
+
+  template <class U>
+  static U* row_of(const Strided<U>& x, long head, long row) { return x.matrix(head) + row * x.strides[2]; }
+
+  // Packs a head's keys and values: their rows lie far apart, and would evict each other.
+  void load(long head) {
+    const T *k_rows = in.k.matrix(head), *v_rows = in.v.matrix(head);
+    for (long j = 0; j < keys; ++j) {
+      copy(k.data() + j * pitch, k_rows + j * in.k.strides[2], width);
+      copy(v.data() + j * value_pitch, v_rows + j * in.v.strides[2], value_width);
+    }
+  }
+
+  void load_transposed(const Strided<const T>& x, long head, long first, long rows) {
+    if (rows < kLanes) std::fill(block.begin(), block.end(), T(0));
+    transpose(block.data(), kLanes, row_of(x, head, first), x.strides[2], rows, x.shape[3]);
+  }
+
+  void store_transposed(const Strided<T>& x, long head, long first, long rows) {
+    transpose(row_of(x, head, first), x.strides[2], block.data(), kLanes, x.shape[3], rows);
+  }
+
+  // Fills `scores` for a block of queries, and returns how many keys it can see.
+  long score(long head, long first, long rows) {
+    const long position = in.first_query + first, seen = in.causal ? std::min(keys, position + rows) : keys;
+    T* s = scores.data();
+    load_transposed(in.q, head, first, rows);
+    along(width * kLanes, [q = block.data(), scale = in.scale](long i) { q[i] *= scale; });
+    Tile::multiply(s, kLanes, Tile::kZeros, 0, k.data(), pitch, 1, block.data(), kLanes, seen, width);
+    for (long i = 0; in.mask.data && i < rows; ++i) {
+      const T* mask = row_of(in.mask, head, first + i);
+      for (long j = 0; j < seen; ++j) s[j * kLanes + i] += mask[j * in.mask.strides[3]];
+    }
+    for (long j = position + 1; in.causal && j < seen; ++j) {
+      lanes([=, hidden = int(j - position)](long i) { s[j * kLanes + i] = int(i) < hidden ? -kInfinity : s[j * kLanes + i]; });
+    }
+    return seen;
+  }
+
+  // Calls each(position in `scores`, lane, dropout factor).
+  template <class Each>
+  void dropped(long head, long first, long seen, const Each each) const {
+    const Dropout<T> dropout = in.dropout;
+    u64 row[kLanes];
+    for (long i = 0; i < kLanes; ++i) row[i] = in.starts[head] + (first + i) * keys;
+    for (long j = 0; j < seen; ++j) {
+      lanes([&](long i) { each(j * kLanes + i, i, dropout.factor(row[i] + j)); });
+    }
+  }
+
+  // total (keys by width) gains weights (keys by queries) times the block's rows of x.
+  void accumulate(Scratch& total, long total_pitch, const T* weights, long seen, const Strided<const T>& x, long head, long first, long rows) {
+    const T* from = row_of(x, head, first);
+    for (long i = 0; i < rows; ++i) copy(block.data() + i * total_pitch, from + i * x.strides[2], x.shape[3]);
+    for (long d = 0; d < total_pitch; d += kLanes) {
+      Tile::multiply(total.data() + d, total_pitch, total.data() + d, total_pitch, weights, kLanes, 1, block.data() + d, total_pitch, seen, rows);
+    }
+  }
+
+  const AttentionInputs<T> in;
+  const long queries, keys, width, value_width, pitch, value_pitch;
+  Scratch k, v, block, scores, slopes, k_grad, v_grad;
+};
+
+// Calls each(worker, head) for every head. `wide` picks 512-bit vectors, which AVX2 can run too.
+template <class T, class Each>
+void for_each_head(const AttentionInputs<T>& in, bool wide, const Each& each) {
+  const auto run = [&](auto bytes) {
+    constexpr bool is_wide = decltype(bytes)::value == 64;
+    parallel_for<is_wide ? kAvx2 : kBaseline, is_wide ? kAvx512 : kAvx2>(in.q.shape[0] * in.q.shape[1], 8 * in.q.shape[2] * in.k.shape[2], [&](long begin, long end) {
+      AttentionHead<T, decltype(bytes)::value> worker(in);
+      for (long head = begin; head < end; ++head) each(worker, head);
+    });
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (wide && has_avx2) return run(std::integral_constant<int, 64>{});
+  }
+  run(std::integral_constant<int, 32>{});
+}
+
+template <class T>
+void attention(Strided<T> out, Rows<T> top, Rows<T> total, Strided<const T> q, Strided<const T> k, Strided<const T> v,
+               Strided<const T> mask, double scale, bool causal, long first_query, Rows<const u64> starts, u64 key,
+               u32 threshold, double kept_scale, bool wide) {
+  const AttentionInputs<T> in = {q, k, v, mask, T(scale), causal, first_query, starts.data, {key, threshold, T(kept_scale)}};
+  for_each_head(in, wide, [&](auto& worker, long head) { worker.forward(head, out, top[head], total[head]); });
+}
+
+template <class T>
+void attention_grad(Strided<T> dq, Strided<T> dk, Strided<T> dv, Strided<const T> g, Strided<const T> out,
+                    Rows<const T> top, Rows<const T> total, Strided<const T> q, Strided<const T> k, Strided<const T> v,
+                    Strided<const T> mask, double scale, bool causal, long first_query, Rows<const u64> starts,
+                    u64 key, u32 threshold, double kept_scale, bool wide) {
+  const AttentionInputs<T> in = {q, k, v, mask, T(scale), causal, first_query, starts.data, {key, threshold, T(kept_scale)}};
+  for_each_head(in, wide, [&](auto& worker, long head) { worker.backward(head, dq, dk, dv, g, out, top[head], total[head]); });
+}
+
+}  // namespace ad::cpu
+AD_END_INLINED
