@@ -18,6 +18,7 @@ from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor
 from autodist.ops.array import conversion, dlpack, indexing, inspection
 from autodist.ops.distributed import local, placing
+from autodist.spellings.deriving import METHODS, with_shared_keywords
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
@@ -106,6 +107,7 @@ def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
 
 
 _MEMBERS: dict[str, Any] = {
+    **{name: with_shared_keywords(function) for name, function in METHODS.items()},
     **{f"__{name}__": _direct(op) for name, op in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": _reflected(op) for name, op in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(op) for name, op in _ARITHMETIC.items()},

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import autodist as ad
+from autodist.spellings import dialect
 from tests.cuda import gpu, stand_in
 
 
@@ -13,6 +14,18 @@ from tests.cuda import gpu, stand_in
 def fresh_random_stream():
     with ad.fork_rng():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_dialect(monkeypatch):
+    """Collecting the tests imports `autodist.torch`, which must not change the other tests."""
+    monkeypatch.setattr(dialect, "_pytorch", False)
+
+
+@pytest.fixture
+def pytorch_dialect(own_dialect):
+    """As in a program that has imported `autodist.torch`."""
+    dialect.speak_pytorch()
 
 
 def pytest_addoption(parser):
