@@ -1,16 +1,21 @@
 """The types that public functions name in their signatures."""
 
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypedDict
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
 
 from autodist.core.tensor import Tensor
-from autodist.core.world import ProcessMesh
+from autodist.layout.mesh import Mesh
 from autodist.layout.placement import Placement
 
+
+class _HasArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
 Number: TypeAlias = bool | int | float | complex
-TensorLike: TypeAlias = Tensor | Number | np.ndarray | np.generic | Sequence[Any]
+TensorLike: TypeAlias = Tensor | Number | _HasArray | Sequence[Any]
 """A tensor, or host data that becomes one."""
 DTypeLike: TypeAlias = np.dtype[Any] | type | str
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -20,7 +25,7 @@ Axes: TypeAlias = int | Sequence[int]
 class Where(TypedDict, total=False):
     """The keywords that every creation function takes."""
 
-    mesh: ProcessMesh | None
+    mesh: Mesh | None
     placements: Sequence[Placement] | None
     device: str | None
     stop_gradient: bool

@@ -3,15 +3,17 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample, same_dtype
+from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
+from autodist.ops.hints import TensorLike
 from autodist.plan.signature import Signature, broadcast_dims, broadcast_shape
 
 _SEQUENCES = (tuple, list, range)  # far quicker to test for than the abstract Sequence
@@ -114,6 +116,28 @@ def elementwise(
     return op
 
 
+if TYPE_CHECKING:
+    # What a type checker sees of the ops that are public as they are.
+    class UnaryOp(Op):
+        def __call__(self, x: TensorLike, /) -> Tensor: ...
+
+    class BinaryOp(Op):
+        def __call__(self, x: TensorLike, y: TensorLike, /) -> Tensor: ...
+
+    class ChoiceOp(Op):
+        def __call__(self, condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor: ...
+
+
+def unary(name: str, **declaration: Any) -> "UnaryOp":
+    """An `elementwise` op of `x`, with no attributes."""
+    return cast("UnaryOp", elementwise(name, "x", **declaration))
+
+
+def binary(name: str, **declaration: Any) -> "BinaryOp":
+    """An `elementwise` op of `x` and `y`, with no attributes."""
+    return cast("BinaryOp", elementwise(name, "x y", **declaration))
+
+
 def checked_int(name: str, what: str, value: Any, least: int | None = None) -> int:
     """`value` as an integer that is at least `least`."""
     try:
@@ -128,6 +152,8 @@ def checked_int(name: str, what: str, value: Any, least: int | None = None) -> i
 def checked_number(name: str, what: str, value: Any) -> Any:
     """`value` as a Python number."""
     number = value.item() if getattr(value, "size", None) == 1 else value
+    if isinstance(number, int) and not isinstance(number, bool):
+        return int(number)  # `x.size` is a subclass
     if type(number) not in dtypes.PYTHON_DEFAULTS:
         raise TypeError(f"{name}: {what} is {value!r}; give one number.")
     return number

@@ -2,10 +2,10 @@
 
 from autodist.core.op import ADDITIVE, Draw, Sample
 from autodist.ops.array.elementwise import flat
-from autodist.ops.rules import elementwise, magnitude
+from autodist.ops.rules import magnitude, unary
 
 _SAMPLES = (Sample(Draw((5, 3))), Sample(Draw((5, 3), dtype="complex128")))
 
-real = elementwise("real", vjp=lambda g: g, dtypes=magnitude, samples=_SAMPLES)
-imag = elementwise("imag", vjp=flat, dtypes=magnitude, samples=_SAMPLES)
-conj = elementwise("conj", vjp=lambda g: g, linear=ADDITIVE, samples=_SAMPLES)
+real = unary("real", vjp=lambda g: g, dtypes=magnitude, samples=_SAMPLES)
+imag = unary("imag", vjp=flat, dtypes=magnitude, samples=_SAMPLES)
+conj = unary("conj", vjp=lambda g: g, linear=ADDITIVE, samples=_SAMPLES)

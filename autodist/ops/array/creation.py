@@ -1,19 +1,20 @@
 """Makes tensors. With `mesh` and `placements`, each rank makes only its own part."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
 from autodist.backend import resolve_device
 from autodist.backend.base import Array, Frame
 from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor, as_tensor, from_host
-from autodist.core.world import ProcessMesh
 from autodist.layout import dtypes
+from autodist.layout.mesh import Mesh
 from autodist.layout.placement import Placement, Replicate
 from autodist.layout.spec import Spec, placed_spec
 from autodist.ops.array.elementwise import astype
 from autodist.ops.distributed.placing import move_to
+from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike, Where
 from autodist.ops.rules import checked_int, checked_number, checked_shape, number_as
 from autodist.plan.signature import Placed
 
@@ -33,7 +34,7 @@ def create(
     shape: Any,
     dtype: Any,
     *,
-    mesh: ProcessMesh | None = None,
+    mesh: Mesh | None = None,
     placements: Sequence[Placement] | None = None,
     device: str | None = None,
     stop_gradient: bool = True,
@@ -58,7 +59,11 @@ def create(
 
 
 def to_tensor(
-    data: Any, dtype: Any = None, *, device: str | None = None, stop_gradient: bool = True
+    data: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    stop_gradient: bool = True,
 ) -> Tensor:
     """A plain tensor, on no mesh, with a copy of `data`.
 
@@ -77,7 +82,9 @@ def to_tensor(
 full_as = source("full", "value", lambda xp, value, frame: xp.full(frame.shape, value, frame.dtype))
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, **where: Any) -> Tensor:
+def full(
+    shape: ShapeLike, fill_value: TensorLike, dtype: DTypeLike | None = None, **where: Unpack[Where]
+) -> Tensor:
     """A tensor of `shape` with `fill_value` everywhere.
 
     Like every creation function it takes `mesh`, `placements`, `device` and `stop_gradient`.
@@ -87,47 +94,49 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, **where: Any) -> Tensor
     return create(full_as, [number_as("full", value, dtype)], shape, dtype, **where)
 
 
-def zeros(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Zeros, by default float32. See `full` for the keywords."""
     return full(shape, 0.0, dtype, **where)
 
 
-def ones(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Ones, by default float32. See `full` for the keywords."""
     return full(shape, 1.0, dtype, **where)
 
 
-def empty(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def empty(shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """The same as `zeros`, since replicas must hold equal values."""
     return zeros(shape, dtype, **where)
 
 
-def place_of(x: Tensor, where: dict[str, Any]) -> dict[str, Any]:
+def place_of(x: Tensor, where: Mapping[str, Any]) -> dict[str, Any]:
     """Creation keywords for a tensor that lies as `x` does, unless `where` says otherwise."""
     if where.get("mesh") is not None:
-        return where
+        return dict(where)
     if x._spec.mesh is None:
         return {**where, "device": where.get("device") or x.device}
     return {"placements": x._spec.reduced.placements, **where, "mesh": x._spec.mesh}
 
 
-def full_like(x: Any, /, fill_value: Any, dtype: Any = None, **where: Any) -> Tensor:
+def full_like(
+    x: TensorLike, /, fill_value: TensorLike, dtype: DTypeLike | None = None, **where: Unpack[Where]
+) -> Tensor:
     """`full` with the shape, dtype and layout of `x`, Replicate standing for Partial."""
     x = as_tensor(x)
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype, **place_of(x, where))
 
 
-def zeros_like(x: Any, /, dtype: Any = None, **where: Any) -> Tensor:
+def zeros_like(x: TensorLike, /, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Zeros that lie as `x` does."""
     return full_like(x, 0, dtype, **where)
 
 
-def ones_like(x: Any, /, dtype: Any = None, **where: Any) -> Tensor:
+def ones_like(x: TensorLike, /, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Ones that lie as `x` does."""
     return full_like(x, 1, dtype, **where)
 
 
-def empty_like(x: Any, /, dtype: Any = None, **where: Any) -> Tensor:
+def empty_like(x: TensorLike, /, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """The same as `zeros_like`, since replicas must hold equal values."""
     return zeros_like(x, dtype, **where)
 
@@ -141,7 +150,12 @@ _arange = source("arange", "start step", _arange_kernel)
 
 
 def arange(
-    start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, **where: Any
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    **where: Unpack[Where],
 ) -> Tensor:
     """Evenly spaced values in [start, stop). See `full` for the keywords."""
     if stop is None:
@@ -169,7 +183,14 @@ _linspace = source("linspace", "start stop steps", _linspace_kernel)
 
 
 def linspace(
-    start: Any, stop: Any, /, num: int, dtype: Any = None, *, endpoint: bool = True, **where: Any
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: int,
+    dtype: DTypeLike | None = None,
+    *,
+    endpoint: bool = True,
+    **where: Unpack[Where],
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`. See `full` for the keywords."""
     ends = [checked_number("linspace", "an end", end) for end in (start, stop)]

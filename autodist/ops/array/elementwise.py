@@ -1,14 +1,14 @@
 """The elementwise ops that the others are written in: arithmetic, comparisons, bits and casts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autodist.backend.base import Array
-from autodist.core.dispatch import Op
 from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
+from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.rules import (
     BITS,
     BOOLS,
@@ -20,42 +20,42 @@ from autodist.ops.rules import (
     POSITIVE,
     REAL,
     Domain,
+    binary,
     boolean,
     elementwise,
     floating,
     magnitude,
+    unary,
 )
 
-add = elementwise(
-    "add", "x y", vjp={"x": lambda g: g, "y": lambda g: g}, linear=ADDITIVE, samples=PAIRS
-)
-subtract = elementwise(
+if TYPE_CHECKING:
+    from autodist.ops.rules import BinaryOp, ChoiceOp
+
+add = binary("add", vjp={"x": lambda g: g, "y": lambda g: g}, linear=ADDITIVE, samples=PAIRS)
+subtract = binary(
     "subtract",
-    "x y",
     vjp={"x": lambda g: g, "y": lambda g: -g},
     takes=NUMERIC,
     linear=ADDITIVE,
     samples=PAIRS,
 )
-multiply = elementwise(
+multiply = binary(
     "multiply",
-    "x y",
     vjp={"x": lambda g, y: g * y, "y": lambda g, x: g * x},
     linear=ADDITIVE,
     scales="x y",
     samples=(*PAIRS, INTEGERS),
 )
-divide = elementwise(
+divide = binary(
     "divide",
-    "x y",
     vjp={"x": lambda g, y: g / y, "y": lambda g, y, out: -g * out / y},
     dtypes=floating,
     linear=ADDITIVE,
     scales="x",
     samples=(Sample(Draw((5, 3)), Draw((3,), 0.5, 2)), Sample(Draw((5, 3)), 4), INTEGERS),
 )
-negative = elementwise("negative", vjp=lambda g: -g, takes=NUMERIC, linear=ADDITIVE, samples=REAL)
-positive = elementwise(
+negative = unary("negative", vjp=lambda g: -g, takes=NUMERIC, linear=ADDITIVE, samples=REAL)
+positive = unary(
     "positive",
     kernel=lambda xp, x: x,
     vjp=lambda g: g,
@@ -63,8 +63,8 @@ positive = elementwise(
     exact=True,
     samples=REAL,
 )
-square = elementwise("square", vjp=lambda g, x: g * (2 * x), samples=REAL)
-reciprocal = elementwise(
+square = unary("square", vjp=lambda g, x: g * (2 * x), samples=REAL)
+reciprocal = unary(
     "reciprocal",
     kernel=lambda xp, x: xp.divide(1, x),
     vjp=lambda g, out: -g * out * out,
@@ -90,9 +90,8 @@ def _power_log(g: Tensor, x: Any, out: Tensor) -> Tensor:
     return g * out * log(astype(where(base == 0, 1, base), out.dtype))
 
 
-pow = elementwise(
+pow = binary(
     "pow",
-    "x y",
     kernel=lambda xp, x, y: x**y,
     vjp={"x": _power_slope, "y": _power_log},
     samples=(
@@ -108,9 +107,8 @@ def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     return where(ties, g / 2, where(wins, g, 0))
 
 
-maximum = elementwise(
+maximum = binary(
     "maximum",
-    "x y",
     vjp={
         "x": lambda g, x, y: _share(g, ~less(x, y), equal(x, y)),
         "y": lambda g, x, y: _share(g, ~less(y, x), equal(x, y)),
@@ -118,9 +116,8 @@ maximum = elementwise(
     takes=ORDERED,
     samples=PAIRS,
 )
-minimum = elementwise(
+minimum = binary(
     "minimum",
-    "x y",
     vjp={
         "x": lambda g, x, y: _share(g, ~less(y, x), equal(x, y)),
         "y": lambda g, x, y: _share(g, ~less(x, y), equal(x, y)),
@@ -128,7 +125,7 @@ minimum = elementwise(
     takes=ORDERED,
     samples=PAIRS,
 )
-where = elementwise(
+where: "ChoiceOp" = elementwise(  # type: ignore[assignment]
     "where",
     "condition x y",
     vjp={
@@ -139,12 +136,12 @@ where = elementwise(
     samples=(Sample(BOOLS, Draw((5, 3)), Draw((3,))), Sample(BOOLS, 0.5, Draw((5, 1)))),
 )
 
-exp = elementwise("exp", vjp=lambda g, out: g * out, dtypes=floating, samples=REAL)
-log = elementwise("log", vjp=lambda g, x: g / x, dtypes=floating, samples=POSITIVE)
-sqrt = elementwise("sqrt", vjp=lambda g, out: g / (2 * out), dtypes=floating, samples=POSITIVE)
-sin = elementwise("sin", vjp=lambda g, x: g * cos(x), dtypes=floating, samples=REAL)
-cos = elementwise("cos", vjp=lambda g, x: -g * sin(x), dtypes=floating, samples=REAL)
-tanh = elementwise("tanh", vjp=lambda g, out: _tanh_grad(g, out), dtypes=floating, samples=REAL)
+exp = unary("exp", vjp=lambda g, out: g * out, dtypes=floating, samples=REAL)
+log = unary("log", vjp=lambda g, x: g / x, dtypes=floating, samples=POSITIVE)
+sqrt = unary("sqrt", vjp=lambda g, out: g / (2 * out), dtypes=floating, samples=POSITIVE)
+sin = unary("sin", vjp=lambda g, x: g * cos(x), dtypes=floating, samples=REAL)
+cos = unary("cos", vjp=lambda g, x: -g * sin(x), dtypes=floating, samples=REAL)
+tanh = unary("tanh", vjp=lambda g, out: _tanh_grad(g, out), dtypes=floating, samples=REAL)
 _tanh_grad = elementwise(
     "tanh_grad",
     "upstream y",
@@ -152,8 +149,8 @@ _tanh_grad = elementwise(
     expansion=lambda upstream, y: upstream * (1 - y * y),
     samples=PAIRS[:1],
 )
-sign = elementwise("sign", vjp=flat, takes=NUMERIC, samples=REAL)
-abs = elementwise("abs", vjp=lambda g, x: g * sign(x), dtypes=magnitude, samples=REAL)
+sign = unary("sign", vjp=flat, takes=NUMERIC, samples=REAL)
+abs = unary("abs", vjp=lambda g, x: g * sign(x), dtypes=magnitude, samples=REAL)
 
 
 def _rounded(value: Any, like: Any) -> Any:
@@ -164,14 +161,12 @@ def _rounded(value: Any, like: Any) -> Any:
     return float(dtype.type(float(value)))
 
 
-def _comparison(name: str, takes: Domain | None = None) -> Op:
+def _comparison(name: str, takes: Domain | None = None) -> "BinaryOp":
     def kernel(xp: Any, x: Any, y: Any) -> Array:
         return getattr(xp, name)(_rounded(x, y), _rounded(y, x))
 
     samples = PAIRS if takes else (*PAIRS, *LOGIC)
-    return elementwise(
-        name, "x y", kernel=kernel, takes=takes, dtypes=boolean, exact=True, samples=samples
-    )
+    return binary(name, kernel=kernel, takes=takes, dtypes=boolean, exact=True, samples=samples)
 
 
 equal = _comparison("equal")
@@ -180,15 +175,13 @@ less = _comparison("less", ORDERED)
 less_equal = _comparison("less_equal", ORDERED)
 greater = _comparison("greater", ORDERED)
 greater_equal = _comparison("greater_equal", ORDERED)
-isnan = elementwise("isnan", dtypes=boolean, samples=REAL)
-isinf = elementwise("isinf", dtypes=boolean, samples=REAL)
-isfinite = elementwise("isfinite", dtypes=boolean, samples=REAL)
-bitwise_and = elementwise("bitwise_and", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
-bitwise_or = elementwise("bitwise_or", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
-bitwise_xor = elementwise("bitwise_xor", "x y", takes=BITS, samples=(*LOGIC, INTEGERS))
-bitwise_invert = elementwise(
-    "bitwise_invert", kernel="invert", takes=BITS, samples=(Sample(BOOLS),)
-)
+isnan = unary("isnan", dtypes=boolean, samples=REAL)
+isinf = unary("isinf", dtypes=boolean, samples=REAL)
+isfinite = unary("isfinite", dtypes=boolean, samples=REAL)
+bitwise_and = binary("bitwise_and", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_or = binary("bitwise_or", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_xor = binary("bitwise_xor", takes=BITS, samples=(*LOGIC, INTEGERS))
+bitwise_invert = unary("bitwise_invert", kernel="invert", takes=BITS, samples=(Sample(BOOLS),))
 
 
 def _cast(source: DType, dtype: DType) -> Sequence[DType]:
@@ -213,7 +206,7 @@ _astype = elementwise(
 )
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True) -> Tensor:
     """`x` in another dtype. With `copy=False`, `x` itself if it has that dtype already."""
     x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
     return x if not copy and x.dtype == dtype else _astype(x, dtype=dtype)

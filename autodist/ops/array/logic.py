@@ -1,23 +1,26 @@
 """Logical operators and shifts, element by element."""
 
-from autodist.core.dispatch import Op
+from typing import TYPE_CHECKING
+
 from autodist.core.op import Sample
-from autodist.layout.dtypes import bool_
-from autodist.ops.rules import BOOLS, INTEGERS, LOGIC, WHOLE, elementwise
+from autodist.layout.dtypes import DType, bool_
+from autodist.ops.rules import BOOLS, INTEGERS, LOGIC, WHOLE, binary, unary
+
+if TYPE_CHECKING:
+    from autodist.ops.rules import BinaryOp
 
 
-def _logical(name: str, operands: str = "x y") -> Op:
-    samples = (Sample(BOOLS),) if operands == "x" else LOGIC
-    return elementwise(name, operands, dtypes=lambda dtype: (bool_, bool_), samples=samples)
+def _truths(dtype: DType) -> tuple[DType, DType]:
+    return bool_, bool_
 
 
-def _shift(name: str) -> Op:
-    return elementwise(f"bitwise_{name}", "x y", kernel=name, takes=WHOLE, samples=(INTEGERS,))
+def _shift(name: str) -> "BinaryOp":
+    return binary(f"bitwise_{name}", kernel=name, takes=WHOLE, samples=(INTEGERS,))
 
 
-logical_and = _logical("logical_and")
-logical_or = _logical("logical_or")
-logical_xor = _logical("logical_xor")
-logical_not = _logical("logical_not", "x")
+logical_and = binary("logical_and", dtypes=_truths, samples=LOGIC)
+logical_or = binary("logical_or", dtypes=_truths, samples=LOGIC)
+logical_xor = binary("logical_xor", dtypes=_truths, samples=LOGIC)
+logical_not = unary("logical_not", dtypes=_truths, samples=(Sample(BOOLS),))
 bitwise_left_shift = _shift("left_shift")
 bitwise_right_shift = _shift("right_shift")

@@ -1,65 +1,89 @@
 """Elementwise ops with steps or corners: rounding, remainders, signs and `clip`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autodist.backend.base import Array, Frame
-from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
-from autodist.ops.array.elementwise import astype, flat, greater, less, sign, where
+from autodist.ops.array.elementwise import astype, flat, greater, isfinite, less, sign, where
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import (
     INTEGERS,
     ORDERED,
     PAIRS,
     REAL,
     Domain,
+    binary,
     boolean,
+    checked_int,
     elementwise,
     floating,
+    unary,
 )
+
+if TYPE_CHECKING:
+    from autodist.ops.rules import UnaryOp
 
 _QUOTIENTS = (Sample(Draw((5, 3)), Draw((3,), 0.3, 1)), Sample(Draw((5,)), -0.7), INTEGERS)
 
 
-def _rounding(name: str, function: str, takes: Domain | None = ORDERED) -> Op:
+def _rounding(name: str, function: str, takes: Domain | None = ORDERED) -> "UnaryOp":
     def kernel(xp: Any, x: Array, frame: Frame) -> Array:
         return getattr(xp, function)(x) if dtypes.is_inexact(frame.dtype) else x
 
-    return elementwise(name, kernel=kernel, vjp=flat, takes=takes, samples=REAL)
+    return unary(name, kernel=kernel, vjp=flat, takes=takes, samples=REAL)
 
 
 floor = _rounding("floor", "floor")
 ceil = _rounding("ceil", "ceil")
 trunc = _rounding("trunc", "trunc")
-round = _rounding("round", "rint", None)
+_round = _rounding("round", "rint", None)
 
-floor_divide = elementwise(
-    "floor_divide", "x y", vjp={"x": flat, "y": flat}, takes=ORDERED, samples=_QUOTIENTS
-)
-remainder = elementwise(
+
+def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
+    """`x` rounded to so many decimals, which may be negative. Ties go to the even neighbour."""
+    x, decimals = as_tensor(x), checked_int("round", "decimals", decimals)
+    if not dtypes.is_inexact(x.dtype):
+        return _round(x) if decimals >= 0 else _nearest_multiple(x, 10**-decimals)
+    if decimals == 0:
+        return _round(x)
+    wide, scale = astype(x, dtypes.accumulator(x.dtype), copy=False), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return astype(_round(wide / scale) * scale, x.dtype, copy=False)
+    rounded = _round(wide * scale) / scale
+    # A number that overflows when scaled has no digits so far to the right.
+    return astype(where(isfinite(rounded), rounded, _round(wide)), x.dtype, copy=False)
+
+
+def _nearest_multiple(x: Tensor, step: int) -> Tensor:
+    wide = astype(x, x.dtype if x.dtype.itemsize == 8 else dtypes.int64, copy=False)
+    steps, rest = wide // step, wide % step
+    up = (rest > step // 2) | ((rest == step // 2) & (steps % 2 == 1))
+    return astype((steps + up) * step, x.dtype, copy=False)
+
+
+floor_divide = binary("floor_divide", vjp={"x": flat, "y": flat}, takes=ORDERED, samples=_QUOTIENTS)
+remainder = binary(
     "remainder",
-    "x y",
     vjp={"x": lambda g: g, "y": lambda g, x, y: -g * floor_divide(x, y)},
     takes=ORDERED,
     samples=_QUOTIENTS,
 )
-signbit = elementwise(
+signbit = unary(
     "signbit", takes=ORDERED, dtypes=lambda dtype: boolean(floating(dtype)[0]), samples=REAL
 )
-copysign = elementwise(
+copysign = binary(
     "copysign",
-    "x y",
     vjp={"x": lambda g, x, out: g * sign(x) * sign(out), "y": flat},
     takes=ORDERED,
     dtypes=floating,
     samples=PAIRS,
 )
-nextafter = elementwise(
+nextafter = binary(
     "nextafter",
-    "x y",
     kernel=lambda xp, x, y, frame: xp.nextafter(
         xp.asarray(x, frame.dtype), xp.asarray(y, frame.dtype)
     ),
@@ -103,7 +127,7 @@ _clip = elementwise(
 )
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` held between `min` and `max`, which broadcast. At a bound, `x` gets the gradient."""
     x = as_tensor(x)
     if dtypes.is_integer(x.dtype):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.ops.array.elementwise import exp, sqrt, where
-from autodist.ops.rules import ORDERED, PAIRS, POSITIVE, REAL, elementwise, floating
+from autodist.ops.rules import ORDERED, PAIRS, POSITIVE, REAL, binary, floating, unary
+
+if TYPE_CHECKING:
+    from autodist.ops.rules import BinaryOp, UnaryOp
 
 _UNIT = (Sample(Draw((5, 3), -0.9, 0.9)),)
 _ABOVE_ONE = (Sample(Draw((5, 3), 1.2, 3.0)),)
@@ -16,14 +18,12 @@ _ABOVE_ONE = (Sample(Draw((5, 3), 1.2, 3.0)),)
 
 def _unary(
     name: str, vjp: Callable[..., Tensor], samples: Sequence[Sample], kernel: str = ""
-) -> Op:
-    return elementwise(name, kernel=kernel or name, vjp=vjp, dtypes=floating, samples=samples)
+) -> "UnaryOp":
+    return unary(name, kernel=kernel or name, vjp=vjp, dtypes=floating, samples=samples)
 
 
-def _binary(name: str, kernel: str, **vjp: Callable[..., Tensor]) -> Op:
-    return elementwise(
-        name, "x y", kernel=kernel, vjp=vjp, takes=ORDERED, dtypes=floating, samples=PAIRS
-    )
+def _binary(name: str, kernel: str, **vjp: Callable[..., Tensor]) -> "BinaryOp":
+    return binary(name, kernel=kernel, vjp=vjp, takes=ORDERED, dtypes=floating, samples=PAIRS)
 
 
 tan = _unary("tan", lambda g, out: g * (1 + out * out), _UNIT)
