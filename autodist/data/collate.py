@@ -1,93 +1,133 @@
-"""Reads items from a dataset and stacks them, field by field."""
+"""Stacks items field by field, and walks the fields of a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from autodist.core.tensor import host_array
+from autodist.core.tensor import Tensor, host_array
 
 
-class Source:
-    """A dataset: anything with a length and items, or a tuple or dict of equally long arrays."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        columns = dataset.values() if isinstance(dataset, Mapping) else dataset
-        columns = columns if isinstance(dataset, Mapping | tuple) else [dataset]
-        self._columnar = bool(columns) and all(isinstance(each, np.ndarray) for each in columns)
-        self._sized = next(iter(columns)) if self._columnar else dataset
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(
-                f"DataLoader: a {type(dataset).__name__} has no length or no items by index, so "
-                "a rank cannot read just its part; give the dataset __len__ and __getitem__."
-            )
-        if self._columnar and len(lengths := sorted(set(map(len, columns)))) > 1:
-            raise ValueError(
-                f"DataLoader: the dataset's arrays have lengths {lengths}; give each one row for "
-                "every item."
-            )
-
-    def __len__(self) -> int:
-        return len(self._sized)
-
-    def read(self, indices: np.ndarray) -> Any:
-        """The items at one or more indices, as one item whose arrays have a batch dim."""
-        if self._columnar:
-            return map_fields(lambda column: host_array(column[indices]), self._dataset)
-        numbers = indices.tolist()
-        return _stacked([self._dataset[number] for number in numbers], numbers, "")
+class Listed(list[Any]):
+    """A field that holds no numbers, with one value for each item."""
 
 
-def map_fields(fn: Callable[[np.ndarray], Any], batch: Any) -> Any:
-    """The same tuples, lists and dicts, with `fn` of each array."""
-    if isinstance(batch, np.ndarray):
-        return fn(batch)
+def map_fields(fn: Callable[[Any], Any], batch: Any) -> Any:
+    """The same tuples, lists and dicts, with `fn` of each field in them."""
     if isinstance(batch, Mapping):
         return {key: map_fields(fn, field) for key, field in batch.items()}
-    return _like(batch, [map_fields(fn, field) for field in batch])
+    if isinstance(batch, list | tuple) and not isinstance(batch, Listed):
+        return like(batch, [map_fields(fn, field) for field in batch])
+    return fn(batch)
 
 
-def _like(sequence: Any, fields: list[Any]) -> Any:
+def fields_of(batch: Any) -> list[Any]:
+    """The fields of a batch, in order."""
+    fields: list[Any] = []
+    map_fields(fields.append, batch)
+    return fields
+
+
+def like(sequence: Any, fields: list[Any]) -> Any:
+    """`fields` as the kind of list, tuple or named tuple that `sequence` is."""
     if hasattr(sequence, "_make"):
         return sequence._make(fields)
     return tuple(fields) if isinstance(sequence, tuple) else fields
 
 
-def _keys(item: Any) -> list[Any] | None:
-    """The fields of an item, or None if it is an array. A list of numbers is one."""
-    if isinstance(item, Mapping):
-        return sorted(item, key=str)
-    inner = item
-    while isinstance(inner, list) and inner:
-        inner = inner[0]
-    if isinstance(item, tuple) or (isinstance(item, list) and not isinstance(inner, Number | list)):
-        return list(range(len(item)))
-    return None
+def as_fields(batch: Any) -> Any:
+    """What a user's `collate_fn` returned, with arrays for all that can be one but lone numbers."""
+    if isinstance(batch, Mapping):
+        return {key: as_fields(field) for key, field in batch.items()}
+    if isinstance(batch, list) and _contents(batch) == {"number"}:
+        try:
+            return host_array(batch)
+        except ValueError:  # its rows differ in length
+            return Listed(batch)
+    if isinstance(batch, list | tuple):
+        return like(batch, [as_fields(field) for field in batch])
+    if isinstance(batch, np.ndarray):
+        return as_field(batch)
+    is_foreign = hasattr(batch, "__array__") and not isinstance(batch, Tensor | np.generic)
+    return host_array(batch) if is_foreign else batch
 
 
-def _stacked(items: Sequence[Any], numbers: Sequence[int], path: str) -> Any:
+def as_field(array: np.ndarray) -> Any:
+    """An array of numbers as it is, and any other as a list."""
+    if not _holds_numbers(array):
+        return Listed(array.tolist()) if array.ndim else array.item()
+    return host_array(array)
+
+
+def stacked(items: Sequence[Any], names: Sequence[Any], path: str = "") -> Any:
+    """One item whose fields have a batch dim. `names` are the items' indices, for errors."""
+
     def require_alike(what: str, facts: Sequence[Any], fix: str) -> None:
-        for number, fact in zip(numbers, facts):
+        for name, fact in zip(names, facts):
             if fact != facts[0]:
                 raise ValueError(
-                    f"DataLoader: dataset[{numbers[0]}]{path} has {what} {facts[0]}, but "
-                    f"dataset[{number}]{path} has {fact}; {fix}."
+                    f"DataLoader: dataset[{names[0]}]{path} has {what} {facts[0]}, but "
+                    f"dataset[{name}]{path} has {fact}; {fix}."
                 )
 
     first, keys = items[0], list(map(_keys, items))
     require_alike("fields", keys, "give every item the same ones")
     if keys[0] is not None:
         order = first if isinstance(first, Mapping) else keys[0]
-        fields = {
-            k: _stacked([each[k] for each in items], numbers, f"{path}[{k!r}]") for k in order
-        }
-        return fields if isinstance(first, Mapping) else _like(first, list(fields.values()))
-    try:
-        arrays = [host_array(item) for item in items]
-    except TypeError as error:
-        raise TypeError(f"DataLoader: in dataset[{numbers[0]}]{path}, {error}") from None
-    require_alike("shape", [each.shape for each in arrays], "pad or crop the items to one shape")
+        fields = {k: stacked([each[k] for each in items], names, f"{path}[{k!r}]") for k in order}
+        return fields if isinstance(first, Mapping) else like(first, list(fields.values()))
+    contents = list(map(_contents, items))
+    if {"other"} in contents:
+        kinds = ["no numbers" if each <= {"other"} else "numbers" for each in contents]
+        require_alike("a field of", kinds, "give every item one kind, or pass a collate_fn")
+        return Listed(items)
+    arrays = [host_array(item) for item in items]
+    pad = "pad or crop the items to one shape, or pass a collate_fn that does"
+    require_alike("shape", [each.shape for each in arrays], pad)
     require_alike("dtype", [each.dtype for each in arrays], "cast the items to one dtype")
     return np.stack(arrays)
+
+
+def _keys(item: Any) -> list[Any] | None:
+    """The fields of an item, or None if it is one itself, as a list of numbers or of strings is."""
+    if isinstance(item, Mapping):
+        return sorted(item, key=str)
+    if isinstance(item, list) and _contents(item) in ({"number"}, {"other"}, set()):
+        return None
+    return list(range(len(item))) if isinstance(item, list | tuple) else None
+
+
+def _contents(value: Any) -> set[str]:
+    """Which of "number", "array", "fields" and "other" a value is, or its nested lists hold."""
+    if not isinstance(value, list):
+        return {_kind(value)}
+    return {_kind(each) for each in _one_of_each_type(value)}
+
+
+def _one_of_each_type(values: list[Any]) -> Iterator[Any]:
+    by_type = dict(zip(map(type, values), values))
+    if by_type.pop(list, None) is not None:
+        for each in values:
+            if type(each) is list:
+                yield from _one_of_each_type(each)
+    yield from by_type.values()
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic) and not _holds_numbers(value):
+        return "other"
+    if isinstance(value, Number | np.generic):
+        return "number"
+    if isinstance(value, Mapping | tuple):
+        return "fields"
+    marks = ("__array__", "__array_interface__", "__cuda_array_interface__")
+    if any(hasattr(type(value), mark) for mark in marks):
+        return "array"
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):  # a range, say
+        return "array" if _holds_numbers(np.asarray(value)) else "other"
+    return "other"
+
+
+def _holds_numbers(array: np.ndarray | np.generic) -> bool:
+    return array.dtype.kind not in "OUSTMm" and array.dtype.names is None

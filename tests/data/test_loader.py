@@ -133,6 +133,7 @@ def endless(loader):
         yield from loader
 
 
+@pytest.mark.filterwarnings("ignore:DataLoader. this iteration is empty")
 @pytest.mark.parametrize("taken", range(8))
 def test_a_saved_position_resumes_on_another_mesh(taken):
     loader = DataLoader(Y, 4, shuffle=True)
@@ -187,7 +188,8 @@ def test_the_guard_sees_ranks_that_disagree_about_the_data(fault):
         ((X, Y[1:]), {}, r"lengths \[10, 11\]"),
         ([[1, 2], [3]], {}, r"dataset\[1\] has \(1,\); pad"),
         ([{"a": 1}, {"b": 1}], {}, "same ones"),
-        ([{"text": "hi"}], {}, r"dataset\[0\]\['text'\]"),
+        ([{"id": "a"}, {"id": 1}], {}, r"dataset\[1\]\['id'\] has numbers"),
+        (Y, {"collate_fn": 3}, "collate_fn is 3"),
         (Y, {"batch_size": 0}, "positive"),
         (Y, {"placements": parse("P")}, "use Replicate"),
         (Y, {"placements": parse("S1")}, "cut dim 1"),
