@@ -57,18 +57,36 @@ def _samples(**draw: Any) -> Sequence[Sample]:
     )
 
 
+def _reducible(xp: Any, x: Array) -> Array:
+    """CuPy has no reductions of bfloat16."""
+    return x.astype(dtypes.float32) if xp is not np and x.dtype == dtypes.bfloat16 else x
+
+
+def accumulated(
+    xp: Any, name: str, x: Array, axes: Axis, dtype: DType, keepdims: bool = False
+) -> Array:
+    """A local "sum" or "prod" for a result of `dtype`. Elements are widened as they are read."""
+    wide = dtypes.accumulator(dtype)
+    if xp is np and wide == dtypes.float32 != x.dtype:
+        wide = dtypes.float64  # NumPy adds rows one by one, which rounds badly
+    return getattr(_reducible(xp, x), name)(axes, dtype=wide, keepdims=keepdims)
+
+
 def _reduction(kind: ReduceType, **declaration: Any) -> Op:
-    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
+        if kind in (ReduceType.kRedSum, ReduceType.kRedProd):
+            return accumulated(xp, kind.value, x, axes, frame.dtype, keepdims)
         return getattr(x, kind.value)(axes, keepdims=keepdims)
 
-    defaults = {"kernel": kernel, "linear": {kind}, "samples": _samples()}
+    # With `exact`, half precision reaches the kernel as it is, and not as a float32 copy.
+    defaults = {"kernel": kernel, "linear": {kind}, "exact": True, "samples": _samples()}
     return Op(kind.value, "x", rule=_reducing(kind), **defaults | declaration)
 
 
 def _extremum(kind: ReduceType) -> Op:
     def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
         if x.size:
-            return getattr(x, kind.value)(axes, keepdims=keepdims)
+            return getattr(_reducible(xp, x), kind.value)(axes, keepdims=keepdims)
         limits: tuple[Any, Any] = (-math.inf, math.inf)
         if not dtypes.is_inexact(x.dtype):
             limits = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
@@ -131,14 +149,50 @@ def summed(dtype: DType) -> Sequence[DType]:
     return dtype, dtype
 
 
+def totalled(dtype: DType) -> Sequence[DType]:
+    """As `summed`, for a kernel that widens its operand by itself."""
+    return dtype, summed(dtype)[0]
+
+
+def _sum_vjp(g: Tensor, x_meta: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return broadcast_like(_with_dims(g, x_meta.shape, axes), x_meta)
+
+
 sum_over = _reduction(
     ReduceType.kRedSum,
-    vjp={"x": lambda g, x_meta, axes: broadcast_like(_with_dims(g, x_meta.shape, axes), x_meta)},
-    dtypes=summed,
+    vjp={"x": _sum_vjp},
+    dtypes=totalled,
     linear=ADDITIVE,
     samples=(*_samples(), Sample(Draw((0, 3)), axes=(0,), keepdims=False)),
 )
-_prod = _reduction(ReduceType.kRedProd, vjp={"x": _prod_vjp}, dtypes=summed)
+_prod = _reduction(ReduceType.kRedProd, vjp={"x": _prod_vjp}, dtypes=totalled)
+
+
+def _widening(kind: ReduceType, **declaration: Any) -> Op:
+    """A sum or product in a `dtype` that is wider than the operand's."""
+
+    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
+        return accumulated(xp, kind.value, x, axes, dtype, keepdims)
+
+    return Op(
+        f"wide_{kind.value}",
+        "x",
+        rule=_reducing(kind),
+        kernel=kernel,
+        dtypes=lambda source, dtype: (source, dtype),
+        exact=True,
+        samples=[
+            Sample(draw, axes=(0,), keepdims=False, dtype=dtypes.float64)
+            for draw in (Draw((5, 3)), Draw((5, 3), -9, 9, "int8"))
+        ],
+        **declaration,
+    )
+
+
+_WIDE = {
+    "sum": _widening(ReduceType.kRedSum, vjp={"x": _sum_vjp}, linear=ADDITIVE),
+    "prod": _widening(ReduceType.kRedProd, vjp={"x": _prod_vjp}),
+}
 _max = _extremum(ReduceType.kRedMax)
 _min = _extremum(ReduceType.kRedMin)
 _LOGICAL: dict[str, Any] = {
@@ -149,11 +203,24 @@ _any = _reduction(ReduceType.kRedAny, **_LOGICAL)
 _all = _reduction(ReduceType.kRedAll, **_LOGICAL)
 
 
+def _fits(source: DType, target: DType) -> bool:
+    """Whether a kernel can add elements of `source` in `target` with no cast beforehand."""
+    if dtypes.is_integer(source) and target in (dtypes.float32, dtypes.float64):
+        return True
+    in_kind = dtypes.kind(source) <= dtypes.kind(target) and target.kind != "c"
+    return in_kind and source.itemsize < target.itemsize
+
+
 def _reduce(op: Op, x: Any, axis: Axis, keepdims: bool, dtype: Any = None) -> Tensor:
-    x = as_tensor(x) if dtype is None else astype(x, dtype, copy=False)
+    x = as_tensor(x)
     axes = tuple(sorted(checked_axes(op.name, axis, x.shape)))
-    result = op(x, axes=axes, keepdims=bool(keepdims))
-    return result if dtype is None else astype(result, dtype, copy=False)
+    if dtype is None:
+        return op(x, axes=axes, keepdims=bool(keepdims))
+    dtype = dtypes.as_dtype(dtype)
+    if _fits(x.dtype, dtype):
+        return _WIDE[op.name](x, axes=axes, keepdims=bool(keepdims), dtype=dtype)
+    result = op(astype(x, dtype, copy=False), axes=axes, keepdims=bool(keepdims))
+    return astype(result, dtype, copy=False)
 
 
 def sum(x: Any, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -196,18 +263,26 @@ def reduced(x: Tensor) -> Tensor:
     return laid_as(x, x._spec.reduced)
 
 
+def _averaging(name: str, x: Tensor, axis: Axis) -> tuple[int, DType]:
+    """The global count, and the dtype of the result."""
+    count = math.prod(x.shape[dim] for dim in checked_axes(name, axis, x.shape))
+    return count, x.dtype if dtypes.is_inexact(x.dtype) else dtypes.float32
+
+
 def widened(name: str, x: Any, axis: Axis) -> tuple[Tensor, int, DType]:
     """`x` in the dtype that it averages in, the global count, and the dtype of the result."""
     x = as_tensor(x)
-    count = math.prod(x.shape[dim] for dim in checked_axes(name, axis, x.shape))
-    dtype = x.dtype if dtypes.is_inexact(x.dtype) else dtypes.float32
+    count, dtype = _averaging(name, x, axis)
     return astype(x, dtypes.accumulator(dtype), copy=False), count, dtype
 
 
 def mean(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, divided by the global count."""
-    x, count, dtype = widened("mean", x, axis)
-    return astype(sum(x, axis, keepdims=keepdims) / count, dtype, copy=False)
+    x = as_tensor(x)
+    count, dtype = _averaging("mean", x, axis)
+    wide = dtypes.accumulator(dtype)
+    total = _reduce(sum_over, x, axis, keepdims, None if wide == x.dtype else wide)
+    return astype(total / count, dtype, copy=False)
 
 
 def _variance(

@@ -14,7 +14,7 @@ from autodist.layout.split import part_range
 from autodist.ops.array.creation import full
 from autodist.ops.array.elementwise import astype, not_equal, subtract
 from autodist.ops.array.rearranging import pad
-from autodist.ops.array.reduction import summed
+from autodist.ops.array.reduction import accumulated, summed, totalled
 from autodist.ops.array.shape import broadcast_to, concat
 from autodist.ops.array.slicing import slice_along
 from autodist.ops.distributed.placing import clone
@@ -49,7 +49,8 @@ def _totals_rule(x: Spec, axis: int, count: int) -> Signature:
 def _totals_kernel(xp: Any, x: Array, axis: int, count: int, frame: Frame) -> Array:
     length, start = frame.input_shapes[0][axis], frame.input_boxes[0][axis].start
     spans = [part_range(length, count, block) for block in frame.output_boxes[0][axis]]
-    totals = [_within(x, axis, span, start).sum(axis) for span in spans]
+    blocks = [_within(x, axis, span, start) for span in spans]
+    totals = [accumulated(xp, "sum", block, axis, frame.dtype) for block in blocks]
     return xp.stack(totals, axis) if totals else xp.zeros(frame.shape, x.dtype)
 
 
@@ -115,7 +116,7 @@ _totals = Op(
     "x",
     rule=_totals_rule,
     kernel=_totals_kernel,
-    dtypes=summed,
+    dtypes=totalled,
     linear=ADDITIVE,
     samples=(Sample(Draw((7, 3)), axis=0, count=2), Sample(Draw((3, 2)), axis=1, count=3)),
 )
