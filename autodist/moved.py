@@ -12,6 +12,8 @@ _RENAMED = {
     "capture.static": "transforms.capture.static",
     "capture.branches": "transforms.capture.branches",
     "capture.loops": "transforms.capture.loops",
+    "capture.program": "transforms.capture.program",
+    "debug.planning": "debug.dry_runs",
     "nn.lazy": "transforms.lazy",
 }
 _FILED = {
@@ -29,3 +31,4 @@ for _folder, _files in _FILED.items():
 for _old, _new in _RENAMED.items():
     sys.modules[f"autodist.{_old}"] = import_module(f"autodist.{_new}")
 vars(autograd)["recompute"] = recompute
+autograd.__all__.append("recompute")

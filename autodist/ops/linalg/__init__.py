@@ -5,6 +5,10 @@ from autodist.ops.array.triangles import diagonal
 from autodist.ops.linalg.contraction import matmul
 from autodist.ops.linalg.einstein import tensordot, vecdot
 from autodist.ops.linalg.functions import (
+    EighResult,  # noqa: F401  the path in older pickles
+    QRResult,  # noqa: F401  the path in older pickles
+    SlogdetResult,  # noqa: F401  the path in older pickles
+    SVDResult,  # noqa: F401  the path in older pickles
     cholesky,
     cross,
     det,
