@@ -1,6 +1,7 @@
 """Reading state. Everything is checked, on every rank, before anything is replaced."""
 
 import os
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,7 +33,8 @@ def load(path: str | os.PathLike[str], state: S, *, strict: bool = True) -> S:
 
     `path` is a saved folder, whose random stream is restored too, or a plain safetensors file, or
     a Hugging Face folder of them. Every rank must call it, and reads only what it holds. With
-    `strict=False`, saved keys that `state` lacks are left out, and so is the random stream.
+    `strict=False`, saved keys that `state` lacks are left out, and so is the random stream; keys
+    that the checkpoint lacks are left alone, and one warning lists them.
 
     If nothing is saved at `path` it raises FileNotFoundError, and if the files are damaged or do
     not match `state`, ValueError: on every rank, with `state` untouched.
@@ -53,6 +55,9 @@ def load(path: str | os.PathLike[str], state: S, *, strict: bool = True) -> S:
         loading.undo()
         raise
     on_all(_LOAD, "filling tensors", loading.commit)
+    if loading.left_alone:
+        keys = ", ".join(loading.left_alone)
+        warnings.warn(f"{_LOAD}: left alone what the checkpoint lacks: {keys}.", stacklevel=3)
     return state
 
 
@@ -77,6 +82,7 @@ class _Loading:
             self.absence = str(error)
             return None
         self._matching = Matching(self._state, self._saved, self._strict)
+        self.left_alone = self._matching.left_alone
         for array, stored in self._matching.arrays:
             array[...] = stored.read(tuple(map(range, stored.shape)))
         for x, (stored, *others) in self._matching.tensors.items():

@@ -33,6 +33,7 @@ class Matching:
         arrays: New arrays to fill, which stand for those in the state.
         owners: The objects whose `load_state_dict` is to be called, inner ones first.
         writes: Changes to the user's own dicts, lists and arrays. They cannot fail.
+        left_alone: Unless `strict`, the keys that the checkpoint lacks, as they are shown.
     """
 
     def __init__(self, state: Any, saved: Saved, strict: bool) -> None:
@@ -47,16 +48,21 @@ class Matching:
             raise TypeError(f"state is a {type(state).__name__}; give a dict, such as {{'x': x}}.")
         self._merged(state, saved.state, (), False)
         # A tied tensor needs to have been saved under only one of its names.
-        faults = self._faults + [
-            f"{show(keys)} is missing from the checkpoint"
+        missing = [
+            show(keys)
             for keys, own in self._missing
             if not all(isinstance(x, Tensor) and x in self.tensors for _, x in leaves(own))
         ]
+        self.left_alone = [] if strict else missing
+        faults = self._faults
+        if strict:
+            faults += [f"{key} is missing from the checkpoint" for key in missing]
         if faults:
             more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
             raise ValueError(
                 f"the state does not match the checkpoint: {'; '.join(faults[:_SHOWN])}{more}. "
-                "Build the state as it was saved, or pass strict=False to leave saved keys out."
+                "Build the state as it was saved; strict=False passes over the keys that only "
+                "one side has."
             )
 
     def _merged(self, own: Any, saved: Any, keys: Keys, owned: bool) -> Any:
@@ -71,8 +77,13 @@ class Matching:
             value = saved
         elif isinstance(own, Mapping) and isinstance(saved, dict):
             value = self._fields(own, saved, keys, owned)
-        elif isinstance(own, list | tuple) and _length(saved) == len(own):
-            items = [self._merged(x, saved[at], (*keys, at), owned) for at, x in enumerate(own)]
+        elif self._lines_up(own, saved, owned):
+            items = [
+                self._merged(x, saved[at], (*keys, at), owned)
+                for at, x in zip(range(len(saved)), own)
+            ]
+            self._missing += [((*keys, at), own[at]) for at in range(len(saved), len(own))]
+            items += own[len(saved) :]
             value = getattr(own, "_make", list if isinstance(own, list) else tuple)(items)
         else:
             return self._refuse(own, saved, keys)
@@ -83,6 +94,12 @@ class Matching:
         else:
             return value
         return own
+
+    def _lines_up(self, own: Any, saved: Any, owned: bool) -> bool:
+        """Unless `strict`, a list of the user's may have grown or shrunk at its end."""
+        if not (isinstance(own, list | tuple) and isinstance(saved, list | tuple)):
+            return False
+        return len(own) == len(saved) or not (self._strict or owned)
 
     def _fields(self, own: Mapping[Any, Any], saved: Any, keys: Keys, owned: bool) -> Any:
         if self._flat:
@@ -103,6 +120,10 @@ class Matching:
         before = own.state_dict()
         lazy = isinstance(own, Optimizer) and isinstance(saved, dict) and "state" in saved
         loaded = self._merged(own._state_to_fill(saved) if lazy else before, saved, keys, True)
+        if not self._strict and isinstance(before, Mapping) and isinstance(loaded, dict):
+            added = {key: value for key, value in before.items() if key not in loaded}
+            self._missing += [((*keys, key), value) for key, value in added.items()]
+            loaded = loaded | _copied(added)
         # A module lists its tensors themselves, so filling them is all that it needs.
         if load is not Module.load_state_dict:
             self.owners.append(Owner(own, loaded, _copied(before)))
@@ -134,10 +155,6 @@ class Matching:
 def _is_json(value: Any) -> bool:
     heavy = Tensor | np.ndarray | Stored
     return not any(isinstance(x, heavy) or has_state(x) for _, x in leaves(value))
-
-
-def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list | tuple) else None
 
 
 def _kind(value: Any) -> str:
