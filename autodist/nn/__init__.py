@@ -3,8 +3,10 @@
 from autodist.nn import functional, init, utils
 from autodist.nn.containers import ModuleDict, ModuleList, Sequential
 from autodist.nn.layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, RMSNorm
+from autodist.nn.members import Buffer
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
+from autodist.nn.parameter_containers import ParameterDict, ParameterList
 from autodist.nn.spatial import BatchNorm1d, BatchNorm2d, Conv1d, Conv2d, GroupNorm
 from autodist.nn.stateless import (
     ELU,
@@ -53,6 +55,7 @@ __all__ = [
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Buffer",
     "Conv1d",
     "Conv2d",
     "CrossEntropyLoss",
@@ -80,6 +83,8 @@ __all__ = [
     "ModuleList",
     "NLLLoss",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "RMSNorm",
     "ReLU",
     "ReLU6",

@@ -1,144 +1,162 @@
 """The base of all layers and models."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
-from autodist.core.modes import no_grad
+from autodist import ops
 from autodist.core.node import HookHandle
 from autodist.core.tensor import Tensor
-from autodist.nn.parameter import Parameter
-from autodist.ops.distributed.placing import overwrite
+from autodist.layout import dtypes
+from autodist.nn import casting, hooks, state
+from autodist.nn.members import Members
+from autodist.nn.state import UnmatchedKeys
+from autodist.spellings.arguments import not_built
+from autodist.spellings.dialect import speaks_pytorch
 
 
-class UnmatchedKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class Module:
+class Module(Members):
     """Subclass it, assign parameters and other modules to attributes, and write `forward`.
 
     Assigning one parameter to two attributes ties them.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Set up here, so that a subclass that forgets `super().__init__()` still works.
-        module = super().__new__(cls)
-        vars(module).update(training=True, _buffers={}, _pre_hooks={}, _post_hooks={})
-        vars(module)["_trained"] = set()
-        return module
-
     training: bool
-    _trained: set[str]
-    """The parameters' names, which hold while a plan has other tensors stand in for them."""
-    _buffers: dict[str, bool]
-    _pre_hooks: dict[object, Callable[..., Any]]
-    _post_hooks: dict[object, Callable[..., Any]]
+    _pre_hooks: hooks.Hooks
+    _post_hooks: hooks.Hooks
+    _backward_hooks: hooks.Hooks
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module).update(training=True, _pre_hooks={}, _post_hooks={}, _backward_hooks={})
+        return module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the module itself, so that hooks run."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method; write one.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._pre_hooks or self._post_hooks):
-            return self.forward(*args, **kwargs)
-        for hook in list(self._pre_hooks.values()):
-            if (changed := hook(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
-        for hook in list(self._post_hooks.values()):
-            if (changed := hook(self, args, output)) is not None:
-                output = changed
-        return output
+        if self._pre_hooks or self._post_hooks or self._backward_hooks:
+            return hooks.hooked_call(self, args, kwargs)
+        return self.forward(*args, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        replaced = isinstance(vars(self).get(name), Parameter)
-        if replaced and not (value is None or isinstance(value, Parameter)):
-            raise TypeError(
-                f"{type(self).__name__}.{name} is a parameter, and would stop being trained; "
-                "assign nn.Parameter(value)."
-            )
-        super().__setattr__(name, value)
-        (self._trained.add if isinstance(value, Parameter) else self._trained.discard)(name)
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Has `hook(module, args)` called before `forward`; a result replaces the arguments.
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
-        """Has `hook(module, args)` called before `forward`; a result replaces the arguments."""
-        return HookHandle(self._pre_hooks, hook)
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and its result replaces both.
+        """
+        hook = hooks.WithKeywords(hook) if with_kwargs else hook
+        return hooks.added(self._pre_hooks, hook, prepend)
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:
-        """Has `hook(module, args, output)` called after `forward`; a result replaces the output."""
-        return HookHandle(self._post_hooks, hook)
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> HookHandle:
+        """Has `hook(module, args, output)` called after `forward`; a result replaces the output.
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Keeps a tensor that is placed with the module, saved if `persistent`, and not trained."""
-        self._buffers[name] = persistent
-        setattr(self, name, tensor)
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`.
+        """
+        if always_call:
+            raise not_built("register_forward_hook", "always_call=True")
+        hook = hooks.WithKeywords(hook) if with_kwargs else hook
+        return hooks.added(self._post_hooks, hook, prepend)
 
-    def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        """The modules directly inside this one, with their names."""
-        return ((name, each) for name, each in vars(self).items() if isinstance(each, Module))
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> HookHandle:
+        """Has backward call `hook(module, grad_input, grad_output)`, with a gradient or None for
+        each positional argument and each output. A result replaces `grad_input`.
 
-    def children(self) -> Iterator["Module"]:
-        """The modules directly inside this one."""
-        return (child for _, child in self.named_children())
+        It adds steps to the tape, so every rank must register it.
+        """
+        return hooks.added(self._backward_hooks, hook, prepend)
 
-    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
-        """This module, named "", and all inside it, each once."""
-        return _first_of_each(self._walk(""))
+    def state_dict(
+        self,
+        *,
+        destination: dict[str, Tensor] | None = None,
+        prefix: str = "",
+        keep_vars: bool | None = None,
+    ) -> dict[str, Tensor]:
+        """The parameters and persistent buffers, under every name that they have.
 
-    def modules(self) -> Iterator["Module"]:
-        """This module and all inside it, each once."""
-        return (module for _, module in self.named_modules())
+        With `keep_vars=False` the values are off the tape, and writing into them still reaches the
+        module. That is the default once `autodist.torch` has been imported.
+        """
+        keep_vars = not speaks_pytorch() if keep_vars is None else keep_vars
+        destination = {} if destination is None else destination
+        for name, x in state.state_of(self, keep_vars).items():
+            destination[prefix + name] = x
+        return destination
 
-    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        """The parameters with their dotted names. A tied one comes once."""
-        tensors = self._tensors(recurse)
-        return _first_of_each((name, x) for name, x, kind in tensors if kind == "parameter")
-
-    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """The parameters. A tied one comes once."""
-        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
-
-    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """The buffers with their dotted names."""
-        tensors = self._tensors(recurse)
-        return _first_of_each((name, x) for name, x, kind in tensors if kind != "parameter")
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """The buffers."""
-        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The parameters and persistent buffers themselves, under every name that they have."""
-        return {name: x for name, x, kind in self._tensors(True) if kind != "unsaved"}
-
-    @no_grad()
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> UnmatchedKeys:
         """Copies in global values, given as tensors or arrays. Each tensor keeps its layout.
 
-        If a key or a shape does not match, nothing is changed.
+        If a key or a shape does not match, nothing is changed. With `assign` the module gets new
+        parameters instead, which have the dtypes, devices and layouts of the given values.
         """
-        own = self.state_dict()
-        given = {id(x) for name, x in own.items() if name in state_dict}
-        keys = UnmatchedKeys(
-            [name for name, x in own.items() if id(x) not in given],
-            [name for name in state_dict if name not in own],
-        )
-        faults = [
-            f"{name} has shape {tuple(state_dict[name].shape)}, not {x.shape}"
-            for name, x in own.items()
-            if name in state_dict and tuple(state_dict[name].shape) != x.shape
-        ]
-        if strict:
-            faults += [f"{name} is missing" for name in keys.missing_keys]
-            faults += [f"{name} is not in the module" for name in keys.unexpected_keys]
-        if faults:
-            raise ValueError(f"load_state_dict: {'; '.join(faults)}.")
-        for name, x in own.items():
-            if name in state_dict:
-                overwrite(x, state_dict[name])
+        own = state.state_of(self, keep_vars=True)
+        if type(self).state_dict is not Module.state_dict:  # a subclass picks what is saved
+            own = {name: own.get(name, x) for name, x in self.state_dict().items()}
+        keys = state.matched(own, state_dict, strict)
+        if assign:
+            state.adopt(self, own, state_dict)
+        else:
+            state.copy_in(own, state_dict)
         return keys
+
+    def to(
+        self,
+        *target: Any,
+        device: str | int | None = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        memory_format: str | None = None,
+    ) -> Self:
+        """Moves the parameters and buffers to a device, and casts the floating-point ones.
+
+        `target` is a device, a dtype, both, or a tensor that has them. Layouts and ties are kept.
+        `non_blocking` and `memory_format` change nothing.
+        """
+        casting.convert(self, *casting.read_target(target, device, dtype))
+        return self
+
+    def to_empty(self, *, device: str | int | None) -> Self:
+        """Moves to a device, from "meta" too, without the values. They become zeros."""
+        casting.convert(self, *casting.read_target((), device, None), keep=False)
+        return self
+
+    def cpu(self) -> Self:
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: str | int | None = None) -> Self:
+        """The same as `to("cuda")`. Each rank has one GPU, so `device` changes nothing."""
+        return self.to("cuda")
+
+    def float(self) -> Self:
+        """The same as `to(float32)`."""
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        """The same as `to(float64)`."""
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        """The same as `to(float16)`."""
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        """The same as `to(bfloat16)`."""
+        return self.to(dtypes.bfloat16)
 
     def train(self, mode: bool = True) -> Self:
         """Turns training behaviour, such as dropout, on or off."""
@@ -164,10 +182,11 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
-        """Sets every parameter's `grad` to None."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Sets every parameter's `grad` to None, or else those that have one to zeros."""
         for parameter in self.parameters():
-            parameter.grad = None
+            grad = None if set_to_none else parameter.grad
+            parameter.grad = None if grad is None else ops.zeros_like(grad)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""
@@ -177,25 +196,3 @@ class Module:
         lines = "".join(f"\n({name}): {child!r}" for name, child in self.named_children())
         body = textwrap.indent(lines, "  ") + "\n" if lines else ""
         return f"{type(self).__name__}({self.extra_repr()}{body})"
-
-    def _walk(self, path: str) -> Iterator[tuple[str, "Module"]]:
-        yield path, self
-        for name, child in self.named_children():
-            yield from child._walk(f"{path}.{name}" if path else name)
-
-    def _tensors(self, recurse: bool) -> Iterator[tuple[str, Tensor, str]]:
-        """Each parameter and buffer under each of its names, and its kind."""
-        for path, module in self._walk("") if recurse else [("", self)]:
-            for name, x in vars(module).items():
-                if isinstance(x, Parameter) or name in module._trained:
-                    yield f"{path}.{name}" if path else name, x, "parameter"
-                elif name in module._buffers and x is not None:
-                    kind = "buffer" if module._buffers[name] else "unsaved"
-                    yield f"{path}.{name}" if path else name, x, kind
-
-
-def _first_of_each(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    firsts: dict[int, tuple[str, Any]] = {}
-    for name, value in named:
-        firsts.setdefault(id(value), (name, value))
-    return iter(firsts.values())
