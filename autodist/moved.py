@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 from autodist import autograd
+from autodist.data import collate, sources
 from autodist.transforms.recompute import recompute
 
 _RENAMED = {
@@ -32,3 +33,4 @@ for _old, _new in _RENAMED.items():
     sys.modules[f"autodist.{_old}"] = import_module(f"autodist.{_new}")
 vars(autograd)["recompute"] = recompute
 autograd.__all__.append("recompute")
+vars(collate)["Source"] = sources.Source

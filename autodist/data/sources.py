@@ -37,6 +37,11 @@ class Source:
         # Ops on a tensor must be the same on every rank.
         self.whole = collate_fn is not None or any(isinstance(c, Tensor) for c in self._columns)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_dataset" in state:  # a pickle from an earlier release
+            state = vars(Source(state["_dataset"]))
+        vars(self).update(state)
+
     def __len__(self) -> int:
         return len(self._columns[0] if self._columns else self.dataset)
 
