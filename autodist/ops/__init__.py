@@ -55,6 +55,7 @@ from autodist.ops.array.elementwise import (
 from autodist.ops.array.inspection import (
     __array_api_version__,
     __array_namespace_info__,
+    broadcast_shapes,
     can_cast,
     e,
     finfo,
@@ -116,6 +117,7 @@ from autodist.ops.array.reduction import (
     var,
 )
 from autodist.ops.array.scans import cumulative_prod, cumulative_sum, diff
+from autodist.ops.array.searching import isin
 from autodist.ops.array.selecting import (
     bincount,
     nonzero,
@@ -189,6 +191,7 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "can_cast",
     "ceil",
@@ -228,6 +231,7 @@ __all__ = [
     "inf",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",

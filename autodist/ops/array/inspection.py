@@ -10,7 +10,9 @@ from autodist.backend import current_accelerator, resolve_device
 from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
-from autodist.ops.rules import real_dtype
+from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike
+from autodist.ops.rules import checked_shape, real_dtype
+from autodist.plan.signature import broadcast_shape
 
 __array_api_version__ = "2024.12"
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
@@ -59,7 +61,7 @@ def _letter(dtype: DType) -> str:
     return "f" if dtypes.is_float(dtype) else dtype.kind  # NumPy does not know bfloat16's kind
 
 
-def finfo(type: Any, /) -> FloatInfo:
+def finfo(type: DTypeLike | Tensor | np.ndarray, /) -> FloatInfo:
     """The limits of a floating-point dtype, or of a tensor's. A complex one has its parts'."""
     if not dtypes.is_inexact(dtype := real_dtype(_dtype_of(type))):
         raise TypeError(f"finfo: {dtype} is not a floating-point dtype; use iinfo for integers.")
@@ -74,7 +76,7 @@ def finfo(type: Any, /) -> FloatInfo:
     )
 
 
-def iinfo(type: Any, /) -> IntegerInfo:
+def iinfo(type: DTypeLike | Tensor | np.ndarray, /) -> IntegerInfo:
     """The limits of an integer dtype, or of a tensor's."""
     if not dtypes.is_integer(dtype := _dtype_of(type)):
         raise TypeError(f"iinfo: {dtype} is not an integer dtype; use finfo for floats.")
@@ -82,7 +84,7 @@ def iinfo(type: Any, /) -> IntegerInfo:
     return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
-def isdtype(dtype: Any, kind: Any) -> bool:
+def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
     """Whether `dtype` is a given dtype or of a kind, such as "integral", or any in a tuple."""
     dtype = dtypes.as_dtype(dtype)
     if isinstance(kind, tuple):
@@ -94,7 +96,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     return _letter(dtype) in _KINDS[kind]
 
 
-def result_type(*arrays_and_dtypes: Any) -> DType:
+def result_type(*arrays_and_dtypes: DTypeLike | TensorLike) -> DType:
     """The dtype in which these tensors, dtypes and Python numbers would be added."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: give at least one tensor or dtype.")
@@ -104,7 +106,13 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     )
 
 
-def can_cast(from_: Any, to: Any, /) -> bool:
+def broadcast_shapes(*shapes: ShapeLike) -> tuple[int, ...]:
+    """The shape that tensors of these shapes broadcast to."""
+    name = "broadcast_shapes"
+    return broadcast_shape(name, *(checked_shape(name, shape) for shape in shapes))
+
+
+def can_cast(from_: DTypeLike | Tensor | np.ndarray, to: DTypeLike, /) -> bool:
     """Whether promotion within one family (bool, integer, floating) can turn `from_` into `to`."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
     letters = {_letter(source), _letter(target)}

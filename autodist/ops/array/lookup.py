@@ -1,11 +1,5 @@
 """Reads and adds at integer indices. A dim that is indexed may stay cut: each rank answers for the
-positions that it owns, and the result is a Partial sum.
-
-The ops see a tensor as `axis` leading dims, then one dim for each entry of `pattern`, then the
-rest. The index tensors broadcast to one block of dims, which takes the place of the pattern's.
-An entry None says that the next index tensor picks along that dim, and an entry `j` that the dim
-runs along dim `j` of the block, as in `take_along_axis`.
-"""
+positions that it owns, and the result is a Partial sum. `positions.py` explains `pattern`."""
 
 import math
 from collections.abc import Sequence
@@ -19,29 +13,28 @@ from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
 from autodist.core.tensor import Tensor, as_tensor, from_host, host_array
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
-from autodist.layout.mesh import Axes
 from autodist.layout.placement import ReduceType
 from autodist.layout.spec import Spec
-from autodist.layout.split import Box, Shape, box_shape
+from autodist.layout.split import Shape
 from autodist.ops.array.elementwise import astype
+from autodist.ops.array.positions import (
+    Cuts,
+    Pattern,
+    along,
+    as_rows,
+    factors_of,
+    local_positions,
+    local_slots,
+    refuse_indices,
+    rows_are_lighter,
+    sending,
+)
 from autodist.ops.array.shape import broadcast_to, reshape
 from autodist.ops.array.slicing import put_ranges, take_ranges
+from autodist.ops.distributed.placing import laid_as
+from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.rules import WHOLE, checked_axis, checked_int
-from autodist.plan.signature import Dims, Signature, broadcast_dims, broadcast_shape
-
-Pattern = tuple[int | None, ...]
-Cuts = tuple[Axes, ...]
-
-
-def refuse_indices(ids: Array, length: int, least: int | None = None) -> None:
-    """Raises if an index is out of range. CuPy would wrap it silently."""
-    least = -length if least is None else least
-    if ids.size and not least <= (low := int(ids.min())) <= (high := int(ids.max())) < length:
-        valid = f"indices run from {least} to {length - 1}" if length else "it is empty"
-        raise IndexError(
-            f"index {low if low < least else high} is out of range for a dim of length "
-            f"{length}; {valid}."
-        )
+from autodist.plan.signature import Signature, broadcast_shape
 
 
 def checked_indices(name: str, indices: Any, length: int, least: int | None = None) -> Tensor:
@@ -56,24 +49,12 @@ def checked_indices(name: str, indices: Any, length: int, least: int | None = No
     return ids
 
 
-def _factors(
-    shape: Shape, ids: Sequence[Spec], axis: int, pattern: Pattern
-) -> tuple[Dims, Dims, list[Dims], Shape]:
-    """The factors of the indexed tensor, of what is picked and of each index; the picked shape."""
-    block, end = broadcast_shape("index", *(i.shape for i in ids)), axis + len(pattern)
-    own: list[Any] = [("own", dim) for dim in range(len(shape))]
-    own[axis:end] = [own[dim] if j is None else j for dim, j in enumerate(pattern, axis)]
-    picked = [*own[:axis], *range(len(block)), *own[end:]]
-    indices: list[Dims] = [broadcast_dims(i.shape, block) for i in ids]
-    return own, picked, indices, (*shape[:axis], *block, *shape[end:])
-
-
 def _adding(dtype: DType) -> ReduceType:
     return ReduceType.kRedAny if dtype == dtypes.bool_ else ReduceType.kRedSum
 
 
 def _gather_rule(x: Spec, *ids: Spec, axis: int, pattern: Pattern) -> Signature:
-    own, picked, indices, shape = _factors(x.shape, ids, axis, pattern)
+    own, picked, indices, shape = factors_of(x.shape, ids, axis, pattern)
     # Reducing a result that outgrows `x` would cost more than gathering `x`.
     whole = [f for f in own if f not in picked] if math.prod(shape) > math.prod(x.shape) else []
     return Signature([own, *indices], [picked], whole=whole, reduce=_adding(x.dtype))
@@ -82,42 +63,19 @@ def _gather_rule(x: Spec, *ids: Spec, axis: int, pattern: Pattern) -> Signature:
 def _scatter_rule(
     values: Spec, *ids: Spec, axis: int, pattern: Pattern, shape: Shape, cuts: Cuts
 ) -> Signature:
-    own, picked, indices, _ = _factors(shape, ids, axis, pattern)
-    prefer = dict(zip(own, cuts))
-    return Signature(
-        [picked, *indices], [own], [shape], reduce=_adding(values.dtype), prefer=prefer
-    )
-
-
-def _positions(
-    xp: Any, ids: Sequence[Array], shape: Shape, box: Box, axis: int, pattern: Pattern
-) -> tuple[Array, Array | None]:
-    """Where the indices point in the pattern's dims of a local part, flattened, and which of them
-    point into this part at all; None if all do."""
-    given, ndim = iter(ids), max(each.ndim for each in ids)
-    flat: Any = None
-    mine = None
-    for dim, follows in enumerate(pattern, axis):
-        span = box[dim]
-        if follows is None:
-            index = next(given)
-            refuse_indices(index, shape[dim])
-            index = index.astype(dtypes.int64, copy=False)
-            index = xp.where(index < 0, index + shape[dim], index)
-            if len(span) != shape[dim]:
-                index = index - span.start
-                inside = (index >= 0) & (index < len(span))
-                mine = inside if mine is None else mine & inside
-        else:
-            index = xp.arange(len(span)).reshape(len(span), *[1] * (ndim - 1 - follows))
-        flat = index if flat is None else flat * len(span) + index
-    return xp.asarray(flat), None if mine is None else xp.asarray(mine)
+    own, picked, indices, _ = factors_of(shape, ids, axis, pattern)
+    operands, inputs = [values, *ids], [picked, *indices]
+    lighter = rows_are_lighter(operands, shape, values.dtype.itemsize)
+    choice = sending(list(zip(operands, inputs)), own, cuts, lighter)
+    return Signature(inputs, [own], [shape], reduce=_adding(values.dtype), **choice)
 
 
 def _gather_kernel(
     xp: Any, x: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
 ) -> Array:
-    flat, mine = _positions(xp, ids, frame.input_shapes[0], frame.input_boxes[0], axis, pattern)
+    flat, mine = local_positions(
+        xp, ids, frame.input_shapes[0], frame.input_boxes[0], axis, pattern
+    )
     end, lead = axis + len(pattern), (slice(None),) * axis
     if not x.size:
         return xp.full(frame.shape, -0.0, x.dtype)
@@ -132,22 +90,12 @@ def _gather_kernel(
     return xp.where(mask, x[(*lead, xp.where(mine, flat, 0))], nothing)
 
 
-def _slots(
-    xp: Any, ids: Sequence[Array], axis: int, pattern: Pattern, frame: Frame
-) -> tuple[Array, int]:
-    """Each index's slot among the local ones, and their count. Other ranks' go to one slot more."""
-    box = frame.output_boxes[0]
-    flat, mine = _positions(xp, ids, frame.output_shapes[0], box, axis, pattern)
-    count = math.prod(box_shape(box[axis : axis + len(pattern)]))
-    return (flat if mine is None else xp.where(mine, flat, count)).reshape(-1), count
-
-
 def _scatter_kernel(
     xp: Any, values: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
 ) -> Array:
-    slots, count = _slots(xp, ids, axis, pattern, frame)
-    before, after = math.prod(frame.shape[:axis]), math.prod(frame.shape[axis + len(pattern) :])
-    rows = values.reshape(before, slots.size, after).transpose(1, 0, 2)
+    slots, count = local_slots(xp, ids, axis, pattern, frame)
+    rows = as_rows(values, slots.size, axis, pattern, frame)
+    _, before, after = rows.shape
     # NumPy adds at indices several times faster into one dim than into two.
     row = () if before * after == 1 else (before * after,)
     out = xp.zeros((count + 1, *row), values.dtype)
@@ -193,28 +141,37 @@ def cuts_of(like: Tensor, others: Sequence[Tensor]) -> Cuts:
     return like._spec.layout.dims if meshes == {like._spec.mesh} else ()
 
 
+def added(
+    values: Tensor, ids: Sequence[Tensor], axis: int, pattern: Pattern, shape: Shape, cuts: Cuts
+) -> Tensor:
+    """Zeros of `shape`, cut so if that sends least, with `values` added at the indices."""
+    # Partial values are reduced before they are spread over something larger.
+    if values._spec.layout.partial and values.size < math.prod(shape):
+        values = laid_as(values, values._spec.reduced)
+    return _scatter(values, *ids, axis=axis, pattern=pattern, shape=shape, cuts=cuts)
+
+
 def scatter_like(
     like: Tensor, values: Tensor, ids: Sequence[Tensor], axis: int, pattern: Pattern
 ) -> Tensor:
     """Zeros in the shape and cuts of `like`, with `values` added where `gather` would read."""
-    cuts = cuts_of(like, [values, *ids])
-    return _scatter(values, *ids, axis=axis, pattern=pattern, shape=like.shape, cuts=cuts)
+    return added(values, ids, axis, pattern, like.shape, cuts_of(like, [values, *ids]))
 
 
 def scatter_into(length: int, values: Tensor, ids: Tensor) -> Tensor:
     """A vector of zeros, with `values` added at `ids`."""
-    return _scatter(values, ids, axis=0, pattern=(None,), shape=(length,), cuts=())
+    return added(values, [ids], 0, (None,), (length,), ())
 
 
 def _last_rule(*ids: Spec, shape: Shape, cuts: Cuts) -> Signature:
-    own, _, indices, _ = _factors(shape, ids, 0, (None,) * len(ids))
-    return Signature(
-        indices, [own], [shape], reduce=ReduceType.kRedMax, prefer=dict(zip(own, cuts))
-    )
+    own, _, indices, _ = factors_of(shape, ids, 0, (None,) * len(ids))
+    lighter = rows_are_lighter(ids, shape, dtypes.int64.itemsize)
+    choice = sending(list(zip(ids, indices)), own, cuts, lighter)
+    return Signature(indices, [own], [shape], reduce=ReduceType.kRedMax, **choice)
 
 
 def _last_kernel(xp: Any, *ids: Array, frame: Frame) -> Array:
-    slots, count = _slots(xp, ids, 0, (None,) * len(ids), frame)
+    slots, count = local_slots(xp, ids, 0, (None,) * len(ids), frame)
     order = xp.zeros((), np.uint64)
     for length, span in zip(frame.input_shapes[0], frame.input_boxes[0]):
         order = order[..., None] * length + xp.arange(span.start, span.stop, dtype=np.uint64)
@@ -236,12 +193,7 @@ last_writer = Op(
 index tensors have one shape."""
 
 
-def along(axis: int, ndim: int) -> Pattern:
-    """The pattern in which indices pick along one dim and follow all the others."""
-    return tuple(None if dim == axis else dim for dim in range(ndim))
-
-
-def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
+def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
     """The slices of `x` at `indices` along `axis`; with None, the elements of `x` flattened.
 
     >>> import autodist as ad
@@ -255,7 +207,7 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     return gather(x, checked_indices("take", indices, x.shape[axis]), axis=axis, pattern=(None,))
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
+def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Tensor:
     """The elements of `x` at `indices` along `axis`. The other dims broadcast."""
     name, x = "take_along_axis", as_tensor(x)
     axis = checked_axis(name, axis, x.shape)
@@ -271,7 +223,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
     return gather(stretched(x), stretched(ids), axis=0, pattern=along(axis, x.ndim))
 
 
-def scatter_add(x: Any, axis: int, indices: Any, values: Any, /) -> Tensor:
+def scatter_add(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike, /) -> Tensor:
     """`x` with `values` added at `indices` along `axis`, as PyTorch's function of this name does.
 
     For `axis=0`, `out[indices[i, j], j] += values[i, j]`. Repeated indices add up. `values` may
@@ -301,7 +253,7 @@ def scatter_add(x: Any, axis: int, indices: Any, values: Any, /) -> Tensor:
     shape = (*ids.shape[:axis], x.shape[axis], *ids.shape[axis + 1 :])
     values = astype(values, dtypes.promote([x.dtype, values.dtype]), copy=False)
     cuts = cuts_of(x, [values, ids])
-    sums = _scatter(values, ids, axis=0, pattern=along(axis, x.ndim), shape=shape, cuts=cuts)
+    sums = added(values, [ids], 0, along(axis, x.ndim), shape, cuts)
     if shape != x.shape:
         sums = put_ranges(sums, ranges=tuple(map(range, shape)), shape=x.shape)
     return x + sums
@@ -324,7 +276,7 @@ _one_hot = Op(
 )
 
 
-def one_hot(x: Any, /, num_classes: int = -1, *, dtype: Any = dtypes.int64) -> Tensor:
+def one_hot(x: TensorLike, /, num_classes: int = -1, *, dtype: DTypeLike = dtypes.int64) -> Tensor:
     """A new last dim of `num_classes`, holding 1 at each id in `x` and 0 elsewhere.
 
     With -1 the number of classes is read from the data: the largest id, plus one.

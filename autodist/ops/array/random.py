@@ -1,6 +1,6 @@
 """Random ops. An element's value depends on the seed, the call and its global index alone."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from autodist.core.rng import elements_before, next_key
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array.creation import create, source
+from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike, Where
 from autodist.ops.rules import checked_shape, elementwise, floating
 
 
@@ -38,7 +39,7 @@ _randn = source(
 _randint = source("randint", "key skip low high", _randint_kernel)
 
 
-def _draw(op: Op, shape: Any, dtype: Any, where: dict[str, Any], *bounds: int) -> Tensor:
+def _draw(op: Op, shape: Any, dtype: Any, where: Where, *bounds: int) -> Tensor:
     shape = checked_shape(op.name, shape)
     return create(op, [next_key(), elements_before(shape), *bounds], shape, dtype, **where)
 
@@ -50,17 +51,19 @@ def _real(name: str, dtype: Any) -> dtypes.DType:
     return dtype
 
 
-def rand(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def rand(shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Uniform values in [0, 1), the same on any layout. See `full` for the keywords."""
     return _draw(_rand, shape, _real("rand", dtype), where)
 
 
-def randn(shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def randn(shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]) -> Tensor:
     """Standard normal values, the same on any layout. See `full` for the keywords."""
     return _draw(_randn, shape, _real("randn", dtype), where)
 
 
-def randint(low: int, high: int, shape: Any, dtype: Any = None, **where: Any) -> Tensor:
+def randint(
+    low: int, high: int, shape: ShapeLike, dtype: DTypeLike | None = None, **where: Unpack[Where]
+) -> Tensor:
     """Integers in [low, high), the same on any layout. See `full` for the keywords."""
     dtype, low, high = dtypes.as_dtype(int if dtype is None else dtype), int(low), int(high)
     if not dtypes.is_integer(dtype):
@@ -92,7 +95,7 @@ def checked_probability(name: str, p: float) -> float:
     return float(p)
 
 
-def dropout(input: Any, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each element with probability `p` and scales up the rest. The mask is not saved."""
     x, p = as_tensor(input), checked_probability("dropout", p)
     if not training or p == 0:

@@ -14,10 +14,11 @@ from autodist.layout.split import part_range
 from autodist.ops.array.creation import full
 from autodist.ops.array.elementwise import astype, not_equal, subtract
 from autodist.ops.array.rearranging import pad
-from autodist.ops.array.reduction import accumulated, summed, totalled
+from autodist.ops.array.reduction_ops import accumulated, summed, totalled
 from autodist.ops.array.shape import broadcast_to, concat
 from autodist.ops.array.slicing import slice_along
 from autodist.ops.distributed.placing import clone
+from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.rules import along_axis, checked_axis, checked_int, parts_along
 from autodist.plan.signature import Signature
 
@@ -159,27 +160,43 @@ def _scan(
 
 
 def cumulative_sum(
-    x: Any, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+    x: TensorLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
 ) -> Tensor:
     """The running sum along `axis`, which stays cut. With `include_initial`, a 0 comes first."""
     return _scan("cumulative_sum", _running_sum, x, axis, dtype, 0 if include_initial else None)
 
 
 def cumulative_prod(
-    x: Any, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+    x: TensorLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
 ) -> Tensor:
     """The running product along `axis`. With `include_initial`, a 1 comes first."""
     return _scan("cumulative_prod", _cumprod, x, axis, dtype, 1 if include_initial else None)
 
 
 def diff(
-    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+    x: TensorLike,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: TensorLike | None = None,
+    append: TensorLike | None = None,
 ) -> Tensor:
     """The `n`-th differences of neighbours along `axis`, once the two ends are joined on."""
     x = as_tensor(x)
     axis = checked_axis("diff", axis, x.shape)
 
-    def ends(end: Any) -> list[Tensor]:
+    def ends(end: Any, x: Tensor) -> list[Tensor]:
         if end is None:
             return []
         if type(end) in dtypes.PYTHON_DEFAULTS:
@@ -187,7 +204,7 @@ def diff(
         end = as_tensor(end)
         return [end if end.ndim else broadcast_to(end, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))]
 
-    pieces = [*ends(prepend), x, *ends(append)]
+    pieces = [*ends(prepend, x), x, *ends(append, x)]
     x = concat(pieces, axis=axis) if len(pieces) > 1 else clone(x)
     differ = not_equal if x.dtype == dtypes.bool_ else subtract
     for _ in range(min(checked_int("diff", "n", n, 0), x.shape[axis])):

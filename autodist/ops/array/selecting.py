@@ -1,7 +1,7 @@
 """Functions whose result's shape depends on data. They read that data back to the host, so they
 are collective, raise on ranks outside the mesh, and cannot be captured."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from autodist.ops.array.creation import ones_like
 from autodist.ops.array.elementwise import astype
 from autodist.ops.array.lookup import scatter_into
 from autodist.ops.distributed.placing import laid_as, shard_tensor
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import WHOLE, checked_int
 
 
@@ -32,7 +33,7 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _beside(x: Tensor, array: np.ndarray) -> Tensor:
+def beside(x: Tensor, array: np.ndarray) -> Tensor:
     """Host data, replicated on the mesh or device of `x`."""
     if (mesh := x.process_mesh) is None:
         return from_host(array, None, x.device)
@@ -40,10 +41,10 @@ def _beside(x: Tensor, array: np.ndarray) -> Tensor:
 
 
 def true_positions(mask: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_beside(mask, ids.astype(dtypes.int64)) for ids in np.nonzero(mask.numpy()))
+    return tuple(beside(mask, ids.astype(dtypes.int64)) for ids in np.nonzero(mask.numpy()))
 
 
-def nonzero(x: Any, /) -> tuple[Tensor, ...]:
+def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     """For each dim, the indices of the elements that are not zero, in row-major order."""
     x = as_tensor(x)
     if not x.ndim:
@@ -56,30 +57,30 @@ def _unique(x: Tensor, **wanted: bool) -> list[Tensor]:
     found = np.unique(host, equal_nan=False, **wanted)  # type: ignore[call-overload]
     values, *integers = found if wanted else [found]
     arrays = [values.astype(x.dtype), *(each.astype(dtypes.int64) for each in integers)]
-    return [_beside(x, array) for array in arrays]
+    return [beside(x, array) for array in arrays]
 
 
 def _like(x: Tensor, inverse: Tensor) -> Tensor:
     return laid_as(inverse, x._spec.reduced.but(dtype=dtypes.int64))
 
 
-def unique_values(x: Any, /) -> Tensor:
+def unique_values(x: TensorLike, /) -> Tensor:
     """The distinct elements of `x`, sorted. Each NaN is distinct. There is no gradient."""
     return _unique(as_tensor(x))[0]
 
 
-def unique_counts(x: Any, /) -> UniqueCounts:
+def unique_counts(x: TensorLike, /) -> UniqueCounts:
     """`unique_values`, and how often each occurs."""
     return UniqueCounts(*_unique(as_tensor(x), return_counts=True))
 
 
-def unique_inverse(x: Any, /) -> UniqueInverse:
+def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     """`unique_values`, and each element's index among them, laid out as `x`."""
     values, inverse = _unique(x := as_tensor(x), return_inverse=True)
     return UniqueInverse(values, _like(x, inverse))
 
 
-def unique_all(x: Any, /) -> UniqueAll:
+def unique_all(x: TensorLike, /) -> UniqueAll:
     """`unique_values`, where each first occurs in `x` flattened, the inverse and the counts."""
     x = as_tensor(x)
     values, first, inverse, counts = _unique(
@@ -88,7 +89,7 @@ def unique_all(x: Any, /) -> UniqueAll:
     return UniqueAll(values, first, _like(x, inverse), counts)
 
 
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
     """How often each of 0, 1, ... occurs in the vector `x`, or the sum of its `weights`.
 
     Only the range of `x` is read back: each rank counts its own part.

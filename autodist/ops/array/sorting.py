@@ -2,7 +2,7 @@
 layout can change an order."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import full
-from autodist.ops.array.lookup import along, scatter_like, take, take_along_axis
+from autodist.ops.array.lookup import scatter_like, take, take_along_axis
+from autodist.ops.array.positions import along
 from autodist.ops.distributed.placing import laid_as
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import ORDERED, checked_axis, checked_int, parts_along
 from autodist.plan.signature import Signature
 
@@ -123,17 +125,21 @@ def _sorted(name: str, x: Any, axis: int, descending: bool) -> tuple[Tensor, Ten
     return _sort(x, axis=axis, descending=bool(descending), count=x.shape[axis], apart=False)
 
 
-def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(
+    x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
     """`x` in order along `axis`."""
     return _sorted("sort", x, axis, descending)[0]
 
 
-def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(
+    x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
     """The indices that put `x` in order along `axis`. Equal elements always keep their order."""
     return _sorted("argsort", x, axis, descending)[1]
 
 
-def topk(x: Any, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
+def topk(x: TensorLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest elements along `axis`, in order, and their indices; of equals, the first.
 
     Along a cut axis each rank picks its own `k`, and only those are gathered.
@@ -161,7 +167,7 @@ def _search_kernel(xp: Any, table: Array, x: Array, side: str) -> Array:
     return xp.searchsorted(table, x, side)
 
 
-def _in_order(table: Tensor, x: Tensor, side: str) -> Tensor:
+def _in_order(table: Tensor, x: Tensor, side: Literal["left", "right"]) -> Tensor:
     return searchsorted(laid_as(sort(table), table._spec), x, side=side)
 
 
@@ -176,7 +182,14 @@ _search = Op(
 )
 
 
-def searchsorted(x1: Any, x2: Any, /, side: str = "left", *, sorter: Any = None) -> Tensor:
+def searchsorted(
+    x1: TensorLike,
+    x2: TensorLike,
+    /,
+    side: Literal["left", "right"] = "left",
+    *,
+    sorter: TensorLike | None = None,
+) -> Tensor:
     """Where each element of `x2` would go in the sorted vector `x1`, on that `side` of equals."""
     table = as_tensor(x1)
     if table.ndim != 1:

@@ -1,6 +1,6 @@
 """Triangles and diagonals of matrices. Each rank finds its share from its global position."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from autodist.backend.base import Array, Frame
 from autodist.core.op import ADDITIVE, Draw, Sample
@@ -9,6 +9,7 @@ from autodist.ops.array.creation import arange, create, source
 from autodist.ops.array.lookup import gather
 from autodist.ops.array.shape import as_view
 from autodist.ops.array.slicing import take_ranges
+from autodist.ops.hints import DTypeLike, TensorLike, Where
 from autodist.ops.rules import checked_int, elementwise
 
 
@@ -44,18 +45,23 @@ _triangle = elementwise(
 _eye = source("eye", "k", lambda xp, k, frame: _offsets(xp, frame) == k)
 
 
-def tril(x: Any, /, k: int = 0) -> Tensor:
+def tril(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`-th diagonal."""
     return _triangle(as_matrices("tril", x), k=checked_int("tril", "k", k), upper=False)
 
 
-def triu(x: Any, /, k: int = 0) -> Tensor:
+def triu(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`-th diagonal."""
     return _triangle(as_matrices("triu", x), k=checked_int("triu", "k", k), upper=True)
 
 
 def eye(
-    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, **where: Any
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    **where: Unpack[Where],
 ) -> Tensor:
     """A matrix with ones on its `k`-th diagonal. See `full` for the keywords."""
     shape = (n_rows, n_rows if n_cols is None else n_cols)
@@ -64,7 +70,7 @@ def eye(
     )
 
 
-def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
     """The `offset`-th diagonal of each matrix."""
     x, offset = as_matrices("diagonal", x), checked_int("diagonal", "offset", offset)
     rows, columns = range(x.shape[-2])[max(-offset, 0) :], range(x.shape[-1])[max(offset, 0) :]

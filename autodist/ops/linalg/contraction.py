@@ -10,6 +10,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout.spec import Spec
 from autodist.ops.array.lowering import lowered
 from autodist.ops.array.shape import expand_dims, matrix_transpose, squeeze
+from autodist.ops.hints import TensorLike
 from autodist.plan.signature import Signature, broadcast_dims, broadcast_shape
 
 
@@ -54,7 +55,7 @@ _matmul = Op(
 )
 
 
-def matmul(x: Any, y: Any, /) -> Tensor:
+def matmul(x: TensorLike, y: TensorLike, /) -> Tensor:
     """The matrix product, broadcast over leading dims. Vectors are treated as NumPy treats them."""
     x, y = lowered(as_tensor(x), as_tensor(y))
     if len(x._spec.shape) > 1 < len(y._spec.shape):
@@ -100,7 +101,7 @@ _linear = Op(
 )
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`, with `weight` of shape (out, in)."""
     return _linear(*lowered(input, weight, bias))
 

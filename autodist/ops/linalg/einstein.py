@@ -21,6 +21,7 @@ from autodist.ops.array.rearranging import moveaxis
 from autodist.ops.array.shape import permute_dims, squeeze
 from autodist.ops.array.triangles import diagonal
 from autodist.ops.distributed.placing import clone
+from autodist.ops.hints import Axes, TensorLike
 from autodist.ops.rules import checked_axes, checked_axis, checked_int
 from autodist.plan.signature import Signature
 
@@ -177,7 +178,7 @@ def _einsum(
     return terms[0].tensor
 
 
-def einsum(subscripts: str, /, *operands: Any) -> Tensor:
+def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     """Sums of products in NumPy's notation, with ellipses, repeated letters and broadcasting.
 
     Any dim may be cut. One that is summed over leaves the result Partial.
@@ -192,7 +193,7 @@ def einsum(subscripts: str, /, *operands: Any) -> Tensor:
     return _einsum("einsum", xs, *_parse(subscripts, tuple(x.ndim for x in xs)))
 
 
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
+def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[Axes] = 2) -> Tensor:
     """Contracts the last `axes` dims of `x1` with the first of `x2`, or two lists of dims."""
     x, y = as_tensor(x1), as_tensor(x2)
     if not isinstance(axes, Sequence):
@@ -213,7 +214,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
     )
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other dims broadcast."""
     x, y = (
         moveaxis(t, checked_axis("vecdot", axis, t.shape), -1) for t in map(as_tensor, (x1, x2))

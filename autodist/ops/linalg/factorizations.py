@@ -22,15 +22,16 @@ Gradients = Sequence[Tensor | None]
 _SQUARE, _TALL, _WIDE = Draw((2, 3, 3)), Draw((2, 4, 2)), Draw((2, 3))
 
 
-def _batched(
+def batched(
     name: str, cores: Callable[..., Sequence[Shape]], real: str = "", **declaration: Any
 ) -> Op:
     """Declares an op on matrices of shape (m, n), whose outputs' last dims `cores` gives. The
     output named `real` is real for complex matrices too."""
 
-    def rule(x: Spec, full: bool = False) -> Signature:
+    def rule(x: Spec, full: bool = False, rows: int = 0) -> Signature:
         batch, (m, n) = range(x.ndim - 2), x.shape[-2:]
-        each = cores(**named_by(cores, {"m": m, "n": n, "k": min(m, n), "full": full}))
+        sizes = {"m": m, "n": n, "k": min(m, n), "full": full, "rows": rows}
+        each = cores(**named_by(cores, sizes))
         outputs = [[*batch, *[None] * len(core)] for core in each]
         return Signature([[*batch, None, None]], outputs, [(*x.shape[:-2], *core) for core in each])
 
@@ -38,7 +39,7 @@ def _batched(
         dtype, outputs = floating(dtype)[0], declaration.get("outputs", "out").split()
         return dtype, *(real_dtype(dtype) if output == real else dtype for output in outputs)
 
-    return Op(name, "x", rule=rule, dtypes=dtypes, **declaration)
+    return Op(name, "x", rule=rule, **{"dtypes": dtypes} | declaration)
 
 
 def _dominant(x: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ solve = Op(
     dtypes=floating,
     samples=(Sample(_SQUARE, Draw((3, 4)), through=lambda a, b: solve(_dominant(a), b)),),
 )
-inv = _batched(
+inv = batched(
     "inv",
     lambda n: [(n, n)],
     kernel=lambda xp, x: xp.linalg.inv(x),
@@ -95,21 +96,21 @@ def _cofactor_vjp(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return (g * out).sum((-2, -1), keepdims=True) * back - back @ g.mT @ out
 
 
-_cofactor = _batched(
+_cofactor = batched(
     "cofactor",
     lambda n: [(n, n)],
     kernel=_cofactor_kernel,
     vjp={"x": _cofactor_vjp},
     samples=(Sample(_SQUARE, through=lambda x: _cofactor(_dominant(x))),),
 )
-det = _batched(
+det = batched(
     "det",
     lambda: [()],
     kernel=lambda xp, x: xp.linalg.det(x),
     vjp={"x": lambda g, x: g[..., None, None] * _cofactor(x)},
     samples=(Sample(_SQUARE),),
 )
-slogdet = _batched(
+slogdet = batched(
     "slogdet",
     lambda: [(), ()],
     kernel=lambda xp, x: tuple(xp.linalg.slogdet(x))[::-1],
@@ -130,7 +131,7 @@ def _cholesky_vjp(g: Tensor, out: Tensor) -> Tensor:
 
 
 # Like eigh, it reads the lower triangle, and its gradient is that of a symmetric matrix.
-cholesky = _batched(
+cholesky = batched(
     "cholesky",
     lambda n: [(n, n)],
     kernel=lambda xp, x: xp.linalg.cholesky(x),
@@ -162,7 +163,7 @@ def _squared_eigenvectors(x: Tensor) -> Sequence[Tensor]:
     return values, vectors * vectors
 
 
-eigh = _batched(
+eigh = batched(
     "eigh",
     lambda n: [(n,), (n, n)],
     kernel=lambda xp, x: xp.linalg.eigh(x),
@@ -172,7 +173,7 @@ eigh = _batched(
     real="values",
     samples=(Sample(_SQUARE, through=_squared_eigenvectors),),
 )
-eigvalsh = _batched(
+eigvalsh = batched(
     "eigvalsh",
     lambda n: [(n,)],
     kernel=lambda xp, x: xp.linalg.eigvalsh(x),
@@ -213,7 +214,7 @@ def _squared_singular_vectors(x: Tensor) -> Sequence[Tensor]:
     return u * u, s, vh * vh
 
 
-svd = _batched(
+svd = batched(
     "svd",
     lambda m, n, k, full: [(m, m if full else k), (k,), (n if full else k, n)],
     kernel=lambda xp, x, full: xp.linalg.svd(x, full_matrices=full),
@@ -223,7 +224,7 @@ svd = _batched(
     real="s",
     samples=[Sample(draw, through=_squared_singular_vectors) for draw in (_TALL, _WIDE)],
 )
-svdvals = _batched(
+svdvals = batched(
     "svdvals",
     lambda k: [(k,)],
     kernel=lambda xp, x: xp.linalg.svd(x, compute_uv=False),
@@ -245,7 +246,7 @@ def _qr_vjp(g: Gradients, q: Tensor, r: Tensor) -> Tensor:
     return concat([solve(square, left.mT).mT, q @ gr[..., k:]], axis=-1)
 
 
-qr = _batched(
+qr = batched(
     "qr",
     lambda m, n, k, full: [(m, m if full else k), (m if full else k, n)],
     kernel=lambda xp, x, full: xp.linalg.qr(x, "complete" if full else "reduced"),

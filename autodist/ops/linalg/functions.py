@@ -1,7 +1,7 @@
 """The functions of `linalg`, written in products and factorizations."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
@@ -14,8 +14,14 @@ from autodist.ops.array.rearranging import roll
 from autodist.ops.array.shape import reshape
 from autodist.ops.array.triangles import as_matrices, diagonal, eye
 from autodist.ops.distributed.placing import clone
-from autodist.ops.linalg import factorizations
+from autodist.ops.hints import DTypeLike, TensorLike
+from autodist.ops.linalg import factorizations, general
 from autodist.ops.rules import checked_axes, checked_axis, checked_int, real_dtype
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
 
 
 class EighResult(NamedTuple):
@@ -39,13 +45,13 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
     """The lower (or upper) triangular factor of a positive definite matrix."""
     x = as_matrices("cholesky", x, square=True)
     return conj(factorizations.cholesky(conj(x.mT)).mT) if upper else factorizations.cholesky(x)
 
 
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of length 3 along `axis`. The other dims broadcast."""
     x, y = as_tensor(x1), as_tensor(x2)
     axes = {checked_axis("cross", axis, t.shape) - t.ndim for t in (x, y)}
@@ -57,22 +63,32 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     return roll(x * roll(y, -1, axis) - roll(x, -1, axis) * y, -1, axes.pop())
 
 
-def det(x: Any, /) -> Tensor:
+def det(x: TensorLike, /) -> Tensor:
     """The determinant. A singular matrix has a gradient, but none of second order."""
     return factorizations.det(as_matrices("det", x, square=True))
 
 
-def eigh(x: Any, /) -> EighResult:
+def eig(x: TensorLike, /) -> EigResult:
+    """The eigenvalues and unit eigenvectors of a square matrix, complex and in no set order."""
+    return EigResult(*general.eig(as_matrices("eig", x, square=True)))
+
+
+def eigvals(x: TensorLike, /) -> Tensor:
+    """The eigenvalues of a square matrix, complex and in no set order."""
+    return general.eigvals(as_matrices("eigvals", x, square=True))
+
+
+def eigh(x: TensorLike, /) -> EighResult:
     """The eigenvalues, rising, and eigenvectors of a symmetric or Hermitian matrix."""
     return EighResult(*factorizations.eigh(as_matrices("eigh", x, square=True)))
 
 
-def eigvalsh(x: Any, /) -> Tensor:
+def eigvalsh(x: TensorLike, /) -> Tensor:
     """The eigenvalues of a symmetric or Hermitian matrix, rising."""
     return factorizations.eigvalsh(as_matrices("eigvalsh", x, square=True))
 
 
-def inv(x: Any, /) -> Tensor:
+def inv(x: TensorLike, /) -> Tensor:
     """The inverse."""
     return factorizations.inv(as_matrices("inv", x, square=True))
 
@@ -81,7 +97,9 @@ def _in_plane(x: Tensor, keepdims: bool) -> Tensor:
     return reshape(x, (*x.shape, 1, 1), copy=True) if keepdims else x
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(
+    x: TensorLike, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Tensor:
     """The norm "fro", "nuc", ±1, ±2 or ±inf of each matrix."""
     x = as_matrices("matrix_norm", x)
     if ord == "fro":
@@ -96,7 +114,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     return _in_plane(vector_norm(sizes, axis=-1, ord=math.copysign(math.inf, ord)), keepdims)
 
 
-def matrix_power(x: Any, n: int, /) -> Tensor:
+def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     """A square matrix to an integer power, by repeated squaring."""
     x, n = as_matrices("matrix_power", x, square=True), checked_int("matrix_power", "n", n)
     if n < 0:
@@ -115,7 +133,7 @@ def _tolerance(x: Tensor, rtol: Any) -> Any:
     return max(x.shape[-2:]) * finfo(x.dtype if dtypes.is_inexact(x.dtype) else float).eps
 
 
-def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest; by default, max(m, n) * eps."""
     x = as_matrices("matrix_rank", x)
     values, rtol = svdvals(x.detach()), _tolerance(x, rtol)
@@ -123,7 +141,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
     return reduction.count_nonzero(values > values[..., :1] * scale, -1)
 
 
-def outer(x1: Any, x2: Any, /) -> Tensor:
+def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The outer product of two vectors."""
     x, y = as_tensor(x1), as_tensor(x2)
     if x.ndim != 1 or y.ndim != 1:
@@ -131,26 +149,26 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     return x[:, None] * y
 
 
-def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """The pseudo-inverse. Singular values count as zero as they do in `matrix_rank`."""
     x = as_matrices("pinv", x)
     return factorizations.pinv(x, _tolerance(x, rtol))
 
 
-def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
+def qr(x: TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """An orthonormal Q and an upper triangular R. With "complete", Q is square."""
     if mode not in ("reduced", "complete"):
         raise ValueError(f'qr: mode is {mode!r}; use "reduced" or "complete".')
     return QRResult(*factorizations.qr(as_matrices("qr", x), full=mode == "complete"))
 
 
-def slogdet(x: Any, /) -> SlogdetResult:
+def slogdet(x: TensorLike, /) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its magnitude."""
     logarithm, sign = factorizations.slogdet(as_matrices("slogdet", x, square=True))
     return SlogdetResult(sign, logarithm)
 
 
-def solve(x1: Any, x2: Any, /) -> Tensor:
+def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The `x` for which `x1 @ x` is `x2`, a vector or a matrix whose columns may stay cut.
 
     >>> import autodist as ad
@@ -163,17 +181,17 @@ def solve(x1: Any, x2: Any, /) -> Tensor:
     return clone(factorizations.solve(a, b[:, None])[..., 0])
 
 
-def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition, with the values falling."""
     return SVDResult(*factorizations.svd(as_matrices("svd", x), full=bool(full_matrices)))
 
 
-def svdvals(x: Any, /) -> Tensor:
+def svdvals(x: TensorLike, /) -> Tensor:
     """The singular values, falling."""
     return factorizations.svdvals(as_matrices("svdvals", x))
 
 
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+def trace(x: TensorLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
     """The sum of the `offset`-th diagonal."""
     return reduction.sum(diagonal(as_matrices("trace", x), offset=offset), -1, dtype=dtype)
 
@@ -187,7 +205,7 @@ def _power(sizes: Tensor, ord: float) -> Tensor:
 
 
 def vector_norm(
-    x: Any, /, *, axis: reduction.Axis = None, keepdims: bool = False, ord: float = 2
+    x: TensorLike, /, *, axis: reduction.Axis = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
     """The `ord`-norm over `axis`, which may be cut. Its gradient at the zero vector is zero."""
     if isinstance(ord, str):

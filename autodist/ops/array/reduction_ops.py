@@ -1,0 +1,234 @@
+"""The ops that reduce. Over a cut dim they give a Partial, and an empty part gives the identity."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodist.backend.base import Array, Frame
+from autodist.core.dispatch import Op
+from autodist.core.op import ADDITIVE, Draw, Sample
+from autodist.core.tensor import Tensor
+from autodist.layout import dtypes
+from autodist.layout.dtypes import DType
+from autodist.layout.placement import ReduceType
+from autodist.layout.spec import Spec
+from autodist.layout.split import Shape
+from autodist.ops.array.elementwise import (
+    abs,
+    astype,
+    exp,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    sign,
+    where,
+)
+from autodist.ops.array.shape import broadcast_like, reshape
+from autodist.ops.rules import ORDERED
+from autodist.plan.signature import Signature
+
+Axis = int | Sequence[int] | None
+_SMALLEST_NORMAL = 2.0**-1022
+
+
+def _reducing(kind: ReduceType) -> Callable[..., Signature]:
+    """The rule of a reduction over `axes`."""
+
+    def rule(x: Spec, axes: tuple[int, ...], keepdims: bool) -> Signature:
+        if kind in (ReduceType.kRedMax, ReduceType.kRedMin) and 0 in [x.shape[a] for a in axes]:
+            raise ValueError(f"{kind.value}: shape {x.shape} has no elements along axes {axes}.")
+        kept = [None if d in axes else d for d in range(x.ndim) if keepdims or d not in axes]
+        return Signature([range(x.ndim)], [kept], reduce=kind)
+
+    return rule
+
+
+def _samples(**draw: Any) -> Sequence[Sample]:
+    return (
+        Sample(Draw((5, 3), **draw), axes=(0,), keepdims=False),
+        Sample(Draw((2, 3, 4), **draw), axes=(0, 2), keepdims=True),
+        Sample(Draw((5, 2), **draw), axes=(0, 1), keepdims=False),
+    )
+
+
+def _reducible(xp: Any, x: Array) -> Array:
+    """CuPy has no reductions of bfloat16."""
+    return x.astype(dtypes.float32) if xp is not np and x.dtype == dtypes.bfloat16 else x
+
+
+def accumulated(
+    xp: Any, name: str, x: Array, axes: Axis, dtype: DType, keepdims: bool = False
+) -> Array:
+    """A local "sum" or "prod" for a result of `dtype`. Elements are widened as they are read."""
+    wide = dtypes.accumulator(dtype)
+    if xp is np and wide == dtypes.float32 != x.dtype:
+        wide = dtypes.float64  # NumPy adds rows one by one, which rounds badly
+    return getattr(_reducible(xp, x), name)(axes, dtype=wide, keepdims=keepdims)
+
+
+def _reduction(kind: ReduceType, **declaration: Any) -> Op:
+    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
+        if kind in (ReduceType.kRedSum, ReduceType.kRedProd):
+            return accumulated(xp, kind.value, x, axes, frame.dtype, keepdims)
+        return getattr(x, kind.value)(axes, keepdims=keepdims)
+
+    # With `exact`, half precision reaches the kernel as it is, and not as a float32 copy.
+    defaults = {"kernel": kernel, "linear": {kind}, "exact": True, "samples": _samples()}
+    return Op(kind.value, "x", rule=_reducing(kind), **defaults | declaration)
+
+
+def extreme(dtype: DType, largest: bool) -> Any:
+    """The largest or least value that `dtype` holds."""
+    if dtypes.is_inexact(dtype):
+        return math.inf if largest else -math.inf
+    if dtype == dtypes.bool_:
+        return largest
+    return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
+
+
+def _extremum(kind: ReduceType) -> Op:
+    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, frame: Frame) -> Array:
+        if x.size:
+            return getattr(_reducible(xp, x), kind.value)(axes, keepdims=keepdims)
+        return xp.full(frame.shape, extreme(x.dtype, kind is ReduceType.kRedMin), x.dtype)
+
+    return _reduction(
+        kind, kernel=kernel, vjp={"x": _extremum_vjp}, dtypes=ORDERED.guarding(kind.value)
+    )
+
+
+def _with_dims(x: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:
+    """A reduction's result or gradient, with the reduced dims back at length 1."""
+    kept = tuple(1 if dim in axes else length for dim, length in enumerate(shape))
+    return x if x.shape == kept or not x.shape else reshape(x, kept)
+
+
+def attains(x: Tensor, extremum: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return (x == _with_dims(extremum, x.shape, axes)) | isnan(x)
+
+
+def _extremum_vjp(g: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Ties share the gradient evenly, which no layout can change."""
+    won = attains(x, out, axes)
+    return where(won, _with_dims(g, x.shape, axes) / sum_over(won, axes=axes, keepdims=True), 0)
+
+
+def _quotients(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`prod(x) / x` for finite factors other than 0, by logarithms where `prod(x)` does not fit."""
+    size = abs(prod_over(x.detach(), axes=axes, keepdims=True))
+    fits = (size >= _SMALLEST_NORMAL) & isfinite(size)
+    direct, logs = where(fits, x, sign(x)), log(abs(where(fits, 1, x)))
+    return (
+        prod_over(direct, axes=axes, keepdims=True)
+        / direct
+        * exp(sum_over(logs, axes=axes, keepdims=True) - logs)
+    )
+
+
+def _prod_vjp(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The product of the other elements. Zeros, infinities and NaNs cannot be divided out of a
+    product, so they are set apart and counted."""
+
+    def elsewhere(terms: Tensor) -> Tensor:
+        return sum_over(terms, axes=axes, keepdims=True) - terms
+
+    x = astype(x, dtypes.float64, copy=False)
+    zero, infinite, nan = x == 0, isinf(x), isnan(x)
+    zeros, infinities, nans = (elsewhere(astype(each, int)) for each in (zero, infinite, nan))
+    signs = astype(where(x < 0, -1, 1), x.dtype)
+    others = _quotients(where(zero | infinite | nan, signs, x), axes)
+    # With one zero elsewhere the product is 0, but its slope in that element is not.
+    apart = where(zeros == 0, 1, where(zeros == 1, elsewhere(where(zero, x, 0)), 0))
+    apart = apart * where(nans > 0, math.nan, where(infinities > 0, math.inf, 1))
+    # A true zero or infinity outweighs finite factors that overflow or underflow.
+    outweighed = (apart != 1) & (isinf(others) | (others == 0))
+    others = where(outweighed, prod_over(signs, axes=axes, keepdims=True) * signs, others)
+    return _with_dims(g, x.shape, axes) * (others * apart)
+
+
+def summed(dtype: DType) -> Sequence[DType]:
+    """Bools and integers add up in 64 bits."""
+    if not dtypes.is_inexact(dtype):
+        dtype = np.dtype("uint64") if dtype.kind == "u" else dtypes.int64
+    return dtype, dtype
+
+
+def totalled(dtype: DType) -> Sequence[DType]:
+    """As `summed`, for a kernel that widens its operand by itself."""
+    return dtype, summed(dtype)[0]
+
+
+def _sum_vjp(g: Tensor, x_meta: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return broadcast_like(_with_dims(g, x_meta.shape, axes), x_meta)
+
+
+sum_over = _reduction(
+    ReduceType.kRedSum,
+    vjp={"x": _sum_vjp},
+    dtypes=totalled,
+    linear=ADDITIVE,
+    samples=(*_samples(), Sample(Draw((0, 3)), axes=(0,), keepdims=False)),
+)
+prod_over = _reduction(ReduceType.kRedProd, vjp={"x": _prod_vjp}, dtypes=totalled)
+
+
+def _widening(kind: ReduceType, **declaration: Any) -> Op:
+    """A sum or product in a `dtype` that is wider than the operand's."""
+
+    def kernel(xp: Any, x: Array, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
+        return accumulated(xp, kind.value, x, axes, dtype, keepdims)
+
+    return Op(
+        f"wide_{kind.value}",
+        "x",
+        rule=_reducing(kind),
+        kernel=kernel,
+        dtypes=lambda source, dtype: (source, dtype),
+        exact=True,
+        samples=[
+            Sample(draw, axes=(0,), keepdims=False, dtype=dtypes.float64)
+            for draw in (Draw((5, 3)), Draw((5, 3), -9, 9, "int8"))
+        ],
+        **declaration,
+    )
+
+
+WIDE = {
+    "sum": _widening(ReduceType.kRedSum, vjp={"x": _sum_vjp}, linear=ADDITIVE),
+    "prod": _widening(ReduceType.kRedProd, vjp={"x": _prod_vjp}),
+}
+max_over = _extremum(ReduceType.kRedMax)
+min_over = _extremum(ReduceType.kRedMin)
+_LOGICAL: dict[str, Any] = {
+    "dtypes": lambda dtype: (dtypes.bool_, dtypes.bool_),
+    "samples": _samples(low=0, high=2, dtype="bool"),
+}
+any_over = _reduction(ReduceType.kRedAny, **_LOGICAL)
+all_over = _reduction(ReduceType.kRedAll, **_LOGICAL)
+
+
+def _first_kernel(xp: Any, x: Array, axes: tuple[int, ...], frame: Frame) -> Array:
+    """The global index of the first True along one axis, or its flat index among all of them."""
+    shape, box = frame.input_shapes[0], frame.input_boxes[0]
+    missing = math.prod(shape[dim] for dim in axes)
+    if not x.size:
+        return xp.full(frame.shape, missing, dtypes.int64)
+    axis = axes[0] if len(axes) == 1 else None
+    local, first, stride = x.argmax(axis), 0, 1
+    for dim in axes[::-1]:
+        first = first + (local % x.shape[dim] + box[dim].start) * stride
+        local, stride = local // x.shape[dim], stride * shape[dim]
+    return xp.where(x.any(axis), first, missing).reshape(frame.shape)
+
+
+first_true = Op(
+    "first_true",
+    "x",
+    rule=_reducing(ReduceType.kRedMin),
+    kernel=_first_kernel,
+    dtypes=lambda dtype: (dtype, dtypes.int64),
+    samples=[Sample(Draw((5, 3), 0, 2, "bool"), axes=a, keepdims=False) for a in [(0,), (0, 1)]],
+)
