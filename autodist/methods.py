@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from autodist import ops
-from autodist.autograd.gradients import backward
 from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor
 from autodist.ops.array import conversion, dlpack, indexing, inspection
 from autodist.ops.distributed import local, placing
-from autodist.spellings.deriving import METHODS, with_shared_keywords
+from autodist.ops.hints import ShapeLike, TensorLike
+from autodist.spellings.deriving import ATTRIBUTES, METHODS, with_shared_keywords
+from autodist.spellings.two_meanings import REDUCTIONS
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
@@ -50,28 +51,44 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     "abs": ops.abs,
     "invert": ops.bitwise_invert,
 }
-_REDUCTIONS = "all any argmax argmin max mean min prod std sum var"
+_DELEGATING = {np.imag, np.moveaxis, np.nonzero, np.real, np.rollaxis, np.squeeze, np.swapaxes}
+"""NumPy's functions that would call the method of a like name, whose meaning is PyTorch's."""
+_NO_ARRAY = np.empty(0)
+_NOT_IMPLEMENTED: Any = NotImplemented
 
 
 def _on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
-def _direct(op: Callable[..., Tensor]) -> Callable[..., Any]:
+def _direct(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     call = op.__call__ if isinstance(op, Op) else op  # a bound method is quicker to call
-    return lambda x, y: call(x, y) if isinstance(y, _OPERANDS) or _on_gpu(y) else NotImplemented
+
+    def operator(x: Tensor, y: TensorLike, /) -> Tensor:
+        return call(x, y) if isinstance(y, _OPERANDS) or _on_gpu(y) else _NOT_IMPLEMENTED
+
+    return operator
 
 
-def _reflected(op: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda x, y: op(y, x) if isinstance(y, _OPERANDS) or _on_gpu(y) else NotImplemented
+def _reflected(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def operator(x: Tensor, y: TensorLike, /) -> Tensor:
+        return op(y, x) if isinstance(y, _OPERANDS) or _on_gpu(y) else _NOT_IMPLEMENTED
+
+    return operator
 
 
-def _in_place(op: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda x, y: placing.assign(x, op(x, y))
+def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def operator(x: Tensor, y: TensorLike, /) -> Tensor:
+        return placing.assign(x, op(x, y))
+
+    return operator
 
 
-def _unary(op: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda x: op(x)
+def _unary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def operator(x: Tensor, /) -> Tensor:
+        return op(x)
+
+    return operator
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -80,15 +97,24 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     @wraps(function)
     def method(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
-            return getattr(x.numpy(), function.__name__)(*args, **kwargs)
+            return getattr(np.asarray(x), function.__name__)(*args, **kwargs)
         return function(x, *args, **kwargs)
 
     return method
 
 
-def _reshape(x: Tensor, *shape: Any) -> Tensor:
-    """This tensor in another shape, given as a tuple or length by length."""
-    return ops.reshape(x, shape[0] if len(shape) == 1 else shape)
+def _numpy_function(x: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy's functions work on the global value."""
+    if function in _DELEGATING:
+        args = (np.asarray(x), *args[1:]) if args else args
+        kwargs = {name: np.asarray(x) if each is x else each for name, each in kwargs.items()}
+    return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, kwargs)
+
+
+def _reshape(x: Tensor, *lengths: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
+    """A view in another shape, given as a tuple or length by length. One length may be -1."""
+    given: Any = lengths[0] if len(lengths) == 1 else lengths
+    return ops.reshape(x, given if shape is None else shape)
 
 
 def _transpose(x: Tensor) -> Tensor:
@@ -106,14 +132,16 @@ def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
     return sys.modules["autodist"]
 
 
-_MEMBERS: dict[str, Any] = {
+MEMBERS: dict[str, Any] = {
     **{name: with_shared_keywords(function) for name, function in METHODS.items()},
     **{f"__{name}__": _direct(op) for name, op in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": _reflected(op) for name, op in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(op) for name, op in _ARITHMETIC.items()},
     **{f"__{name}__": _unary(op) for name, op in _UNARY.items()},
-    **{name: _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
+    **{name: _reduction(function) for name, function in REDUCTIONS.items()},
+    **{name: property(function) for name, function in ATTRIBUTES.items()},
     **dlpack.TENSOR_METHODS,
+    "__rdiv__": _reflected(ops.divide),
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
     "__iter__": _rows,
@@ -123,11 +151,10 @@ _MEMBERS: dict[str, Any] = {
     "mT": property(ops.matrix_transpose),
     "astype": ops.astype,
     "reshape": _reshape,
-    "backward": backward,
-    "clone": placing.clone,
+    "__array_function__": _numpy_function,
     "detach": placing.detach,
     "to_local": local.to_local,
     "_local_value": local.local_value,
 }
-for _name, _member in _MEMBERS.items():
+for _name, _member in MEMBERS.items():
     setattr(Tensor, _name, _member)

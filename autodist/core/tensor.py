@@ -1,6 +1,5 @@
 """The tensor: a spec, this rank's part, and its place on the tape."""
 
-import math
 import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -20,9 +19,14 @@ from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape, box_shape, box_slices
 
+if TYPE_CHECKING:
+    from autodist.core.methods import Methods
+else:
+    Methods = object  # autodist/methods.py attaches them, and says why
+
 
 @shared
-class Tensor:
+class Tensor(Methods):
     """An array whose parts lie on a process mesh, or a plain one that lies on this rank.
 
     Make one with `to_tensor`, `shard_tensor`, `from_local` or a creation op. Tensors have value
@@ -52,19 +56,9 @@ class Tensor:
         return len(self._spec.shape)
 
     @property
-    def size(self) -> int:
-        """The global number of elements."""
-        return math.prod(self._spec.shape)
-
-    @property
     def dtype(self) -> DType:
         """The NumPy dtype of the elements."""
         return self._spec.dtype
-
-    @property
-    def device(self) -> str:
-        """One of "cpu", "cuda" and "meta"."""
-        return self._spec.device
 
     @property
     def process_mesh(self) -> ProcessMesh | None:
@@ -267,23 +261,6 @@ class Tensor:
         if isinstance(self._node, Leaf):
             old, self._node = self._node, Leaf(self, spec)
             self._node.hooks, self._node.label = old.hooks, old.label
-
-    if TYPE_CHECKING:
-        # Operators and op methods are attached in autodist/methods.py, which says why.
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> "Tensor": ...
-        def __setitem__(self, index: Any, value: Any) -> None: ...
-        def __iter__(self) -> Any: ...
-        def __neg__(self) -> "Tensor": ...
-        def __add__(self, other: Any) -> "Tensor": ...
-        def __eq__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
-        def __ne__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
-
-        __invert__ = __abs__ = __pos__ = __neg__
-        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
-        __floordiv__ = __mod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
-        __lshift__ = __rshift__ = __rfloordiv__ = __rmod__ = __rand__ = __ror__ = __add__
-        __and__ = __or__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 
 def about_to_use_gradients() -> None:

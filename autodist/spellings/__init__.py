@@ -4,6 +4,25 @@ Each file holds one family. `autodist.torch` exports them, and `Tensor`'s method
 them as `deriving.py` describes.
 """
 
-from autodist.spellings import shapes
-
-__all__ = ["shapes"]
+# ruff: noqa: F401
+from autodist.spellings import (
+    arithmetic,
+    comparison,
+    conversions,
+    copies,
+    elementwise,
+    factories,
+    facts,
+    gradients,
+    joining,
+    modes,
+    promotion,
+    rearranging,
+    reductions,
+    scans,
+    shapes,
+    special,
+    statistics,
+    two_meanings,
+    windows,
+)

@@ -18,6 +18,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 METHODS: dict[str, Callable[..., Any]] = {}
 """What `autodist.methods` attaches to `Tensor`, by name."""
 
+ATTRIBUTES: dict[str, Callable[[Tensor], Any]] = {}
+"""Likewise, the functions that become properties."""
+
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -25,6 +28,12 @@ def method(function: F) -> F:
     """Makes `function(x, ...)` available as `x.function(...)`."""
     if METHODS.setdefault(function.__name__, function) is not function:
         raise ValueError(f"Tensor already has a method named {function.__name__!r}.")
+    return function
+
+
+def attribute(function: F) -> F:
+    """Makes `function(x)` available as `x.function`."""
+    ATTRIBUTES[function.__name__] = function
     return function
 
 

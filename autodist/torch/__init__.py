@@ -1,10 +1,37 @@
 """PyTorch's spellings over autodist's tensors and modules. It never imports PyTorch."""
 
 # ruff: noqa: F403
+from autodist.ops import e as e
+from autodist.ops import from_dlpack as from_dlpack
+from autodist.ops import iinfo as iinfo
+from autodist.ops import inf as inf
+from autodist.ops import nan as nan
+from autodist.ops import newaxis as newaxis
+from autodist.ops import pi as pi
 from autodist.spellings import dialect as _dialect
+from autodist.spellings.arithmetic import *
+from autodist.spellings.comparison import *
+from autodist.spellings.conversions import *
+from autodist.spellings.copies import *
+from autodist.spellings.elementwise import *
+from autodist.spellings.factories import *
+from autodist.spellings.facts import *
+from autodist.spellings.joining import *
+from autodist.spellings.modes import *
+from autodist.spellings.promotion import *
+from autodist.spellings.rearranging import *
+from autodist.spellings.reductions import *
+from autodist.spellings.scans import *
 from autodist.spellings.shapes import *
+from autodist.spellings.special import *
+from autodist.spellings.statistics import *
+from autodist.spellings.windows import *
 from autodist.torch import _exporting
+from autodist.torch import autograd as autograd
+from autodist.torch import cuda as cuda
 from autodist.torch import nn as nn
+from autodist.torch import special as special
+from autodist.torch._types import *
 
 _exporting.share_keywords(globals())
 _dialect.speak_pytorch()

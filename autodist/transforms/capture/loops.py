@@ -152,7 +152,7 @@ def _record(
             "would never end; compute it from the loop variables."
         )
     initial = [
-        tracer.placeholder(replace(kind, name=x._name))
+        tracer.placeholder(replace(kind, name=x._name))  # type: ignore[attr-defined]
         if isinstance(x, Unassigned) or kind.spec is None
         else tracer.value_of(laid_as(x, kind.spec))
         for x, kind in zip(variables, types)

@@ -1,0 +1,30 @@
+"""Elementwise functions of C's maths library, and of integers, that the array API lacks."""
+
+import numpy as np
+
+from autodist.core.op import Draw, Sample
+from autodist.ops.array.piecewise import trunc
+from autodist.ops.rules import INTEGERS, ORDERED, POSITIVE, REAL, WHOLE, binary, floating, unary
+
+fmod = binary(
+    "fmod",
+    vjp={"x": lambda g: g, "y": lambda g, x, y: -g * trunc(x / y)},
+    takes=ORDERED,
+    samples=(Sample(Draw((5, 3)), Draw((3,), 0.3, 1)), Sample(Draw((5,)), -0.7), INTEGERS),
+)
+gcd = binary("gcd", takes=WHOLE, samples=(INTEGERS,))
+lcm = binary("lcm", takes=WHOLE, samples=(INTEGERS,))
+binary_exponent = unary(
+    "binary_exponent",
+    kernel=lambda xp, x: xp.frexp(x)[1],
+    takes=ORDERED,
+    dtypes=lambda dtype: (floating(dtype)[0], np.dtype("int32")),
+    samples=REAL,
+)
+rsqrt = unary(
+    "rsqrt",
+    kernel=lambda xp, x: 1 / xp.sqrt(x),
+    vjp=lambda g, out: g * (out * out * out * -0.5),
+    dtypes=floating,
+    samples=POSITIVE,
+)

@@ -1,0 +1,42 @@
+"""What scripts ask of `torch.cuda`. Each rank has one GPU."""
+
+from autodist.backend import backend_for, current_accelerator
+from autodist.core import rng
+
+__all__ = [
+    "current_device",
+    "device_count",
+    "is_available",
+    "manual_seed",
+    "manual_seed_all",
+    "synchronize",
+]
+
+
+def is_available() -> bool:
+    """Whether this rank can use a GPU."""
+    return current_accelerator() == "cuda"
+
+
+def device_count() -> int:
+    """How many GPUs this rank uses: 1 or 0."""
+    return int(is_available())
+
+
+def current_device() -> int:
+    """0, which as a `device` means this rank's GPU."""
+    return 0
+
+
+def manual_seed(seed: int) -> None:
+    """Restarts the one random stream that all devices share. Without a GPU it does nothing."""
+    if is_available():
+        rng.seed(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def synchronize(device: str | int | None = None) -> None:
+    """Waits for this rank's GPU."""
+    backend_for("cuda").synchronize()
