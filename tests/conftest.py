@@ -1,13 +1,33 @@
 """Chooses the device that the tests run on by default, and keeps their random streams apart."""
 
+import gc
 import os
 import sys
 
 import pytest
 
-import autodist as ad
-from autodist.spellings import dialect
-from tests.cuda import gpu, stand_in
+# Idle compute threads sleep at once, where they would spin on a core that another test needs.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Without bytecode, each of some hundreds of ranks would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+import autodist as ad  # noqa: E402
+from autodist.spellings import dialect  # noqa: E402
+from tests.cuda import gpu, stand_in  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and the tests themselves are a million objects that the collector can pass over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

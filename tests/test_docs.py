@@ -1,9 +1,14 @@
 """The docs' examples run, their reports are the real ones, and their links lead somewhere."""
 
+import contextlib
+import os
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 
+import autodist as ad
 from tests.support import jobs
 
 PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
@@ -18,10 +23,27 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+def run_pages(paths):
+    """Each page has a folder, names and a random stream of its own."""
+    for path in paths:
+        with contextlib.chdir(Path(path).parent), ad.fork_rng():
+            runpy.run_path(path, run_name="__main__")
+        ad.barrier()
+
+
 @pytest.mark.mpi
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_of_a_page_run_on_4_ranks(page, tmp_path):
-    jobs.run_source(tmp_path, 4, examples(page)).ok()
+def test_the_examples_of_every_page_run_on_4_ranks(tmp_path):
+    """A failure's traceback names the page. PAGES=nn,ops runs only those."""
+    chosen, paths = os.environ.get("PAGES"), []
+    # Importing autodist.torch changes the process, so the pages that do it come last.
+    for page in sorted(filter(examples, PAGES), key=lambda p: "autodist.torch" in examples(p)):
+        if not chosen or page.stem in chosen.split(","):
+            path = tmp_path / page.stem / f"{page.stem}.py"
+            path.parent.mkdir()
+            path.write_text(examples(page))
+            paths.append(str(path))
+    assert paths
+    jobs.run_function(run_pages, 4, paths)
 
 
 @pytest.mark.mpi

@@ -1,15 +1,13 @@
-"""The GPT and a fixed-point iteration, captured on 8 real ranks."""
+"""The GPT and a fixed-point iteration, captured on 8 ranks by tests/test_shared_jobs.py."""
 
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import autodist as ad
 from autodist import Replicate, Shard
 from tests.capture.comparing import check
 from tests.capture.test_control_flow import solve
-from tests.support import jobs
 from tests.support.models import Run
 
 
@@ -53,12 +51,6 @@ def load_and_run(directory):
     program, inputs = ad.load_program(Path(directory, "solve")), fixed_point_inputs()
     few, many = (check(solve, program, *inputs, ad.to_tensor(t))[0].item() for t in (0.1, 0.001))
     assert 1 < few < many
-
-
-@pytest.mark.mpi
-def test_values_and_gradients_are_eagers_also_after_clone_and_in_another_process(tmp_path):
-    jobs.run_function(capture_and_save, 8, str(tmp_path))
-    jobs.run_function(load_and_run, 8, str(tmp_path))
 
 
 def test_a_fully_sharded_model_is_captured():

@@ -1,7 +1,6 @@
 """Kills, full disks, damaged files and diverged ranks lose nothing."""
 
 import errno
-import inspect
 import io
 import itertools
 import json
@@ -10,6 +9,7 @@ import resource
 import shutil
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ import safetensors.numpy
 import autodist as ad
 from autodist import Partial, Shard, checkpoint
 from autodist.testing import simulate
-from tests.support.jobs import mpiexec, run_function
+from tests.support.jobs import call_on, run_function
 
 FILE_OPERATIONS = {"open", "writelines", "flush", "fsync", "replace", "unlink", "mkdir"}
 
@@ -57,49 +57,54 @@ def save_until(folder, rank, number, stop):
     return next(count) > number
 
 
-def save_until_killed(folder, rank, number):
-    def die():
-        open(f"{folder}.killed", "w").close()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    save_until(folder, rank, number, die)
-
-
 def save_step(folder, step, ranks=2):
     simulate(lambda: checkpoint.save(folder, state_at(step)), ranks)
 
 
+def copy_at_each_file_operation(parent):
+    """Keeps what a kill would leave: the files as the system has them while a rank stands still
+    before an operation, and the other has gone as far as it can."""
+    for rank in (0, 1):
+        for number in itertools.count():
+            folder = f"{parent}/{rank}-{number:03}"
+
+            def copy(folder=folder):
+                time.sleep(0.03)
+                shutil.copytree(folder, f"{folder}.left")
+
+            checkpoint.save(folder, state_at(1))
+            save_until(folder, rank, number, copy)
+            ad.barrier()
+            if not os.path.exists(f"{folder}.left"):
+                break
+
+
+def save_until_killed(folder, rank, number):
+    save_until(folder, rank, number, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def step_left_in(folder):
+    """The step that a broken save left, after which the next save must tidy up."""
+    step = step_in(checkpoint.read(folder))
+    save_step(folder, 3)
+    assert (step_in(checkpoint.read(folder)), len(os.listdir(folder))) == (3, 3)
+    return step
+
+
 @pytest.mark.mpi
-@pytest.mark.parametrize("rank", [0, 1])
-def test_killing_a_rank_at_each_file_operation_loses_nothing(rank, tmp_path):
-    found = []
-    for number in itertools.count():
-        folder = tmp_path / str(number)
+def test_killing_a_rank_at_each_file_operation_loses_nothing(tmp_path):
+    run_function(copy_at_each_file_operation, 2, str(tmp_path))
+    for rank, least in [(0, 15), (1, 4)]:
+        found = [step_left_in(folder) for folder in sorted(tmp_path.glob(f"{rank}-*.left"))]
+        assert len(found) >= least and found == sorted(found)
+        assert (found[0], found[-1]) == ((1, 2) if rank == 0 else (1, 1))
+
+        # A real kill, at the last moment at which the copies show the old step.
+        folder = tmp_path / f"killed-{rank}"
         save_step(folder, 1)
-        call = f"save_until_killed({str(folder)!r}, {rank}, {number})"
-        job = mpiexec(2, "-c", f"{KILLED}\n{call}")
-        found.append(step_in(checkpoint.read(folder)))
-        if not folder.with_suffix(".killed").exists():
-            job.ok()
-            break
-        assert job.status != 0
-        save_step(folder, 3)
-        assert (step_in(checkpoint.read(folder)), len(os.listdir(folder))) == (3, 3)
-    assert found == sorted(found)
-    assert (found[0], found[-1]) == (1, 2)
-    assert len(found) > (15 if rank == 0 else 4)
-
-
-# Importing this module would cost each job more than its save does.
-KILLED = "\n".join(
-    [
-        "import io, itertools, os, signal, sys",
-        "import autodist as ad",
-        "from autodist import Partial, Shard, checkpoint",
-        f"FILE_OPERATIONS = {FILE_OPERATIONS}",
-        *map(inspect.getsource, (state_at, save_until, save_until_killed)),
-    ]
-)
+        call = save_until_killed, str(folder), rank, found.count(1) - 1
+        assert call_on(2, call).status != 0
+        assert len(os.listdir(folder)) > 3 and step_left_in(folder) == 1
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 
 import autodist as ad
 from autodist import Replicate, Shard, checkpoint, nn
 from autodist.core.tensor import meta_only
 from autodist.parallel import ColwiseParallel, RowwiseParallel, parallelize
 from autodist.testing import simulate
+from autodist.transforms import lazy
 from tests.support import models
 from tests.support.jobs import ROOT, run_function
 from tests.support.layouts import MESHES, place, random_placements, reduce_types
@@ -223,7 +222,7 @@ def test_a_lazy_parameter_is_never_made_and_stays_lazy_if_the_load_fails(tmp_pat
         checkpoint.save(tmp_path, saved)
         ops = []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(nn.lazy, "_made", lambda call, *_: ops.append(call.op))
+            patch.setattr(lazy, "_made", lambda call, *_: ops.append(call.op))
             checkpoint.load(tmp_path, fresh)
             with pytest.raises(ValueError, match="saved length"):
                 checkpoint.load(tmp_path, other)
@@ -347,6 +346,8 @@ def test_saving_and_loading_hold_no_second_copy_of_the_state(tmp_path):
 
 
 def test_an_export_is_a_plain_file_of_whole_tensors(tmp_path):
+    import safetensors.torch  # not at the top, where real ranks would import PyTorch too
+
     def main():
         state = laid_out(3, MESHES["2x2"], 1)
         state = {name: x for name, x in state.items() if x.dtype != "complex128"}
@@ -364,6 +365,9 @@ def test_an_export_is_a_plain_file_of_whole_tensors(tmp_path):
 
 @pytest.mark.parametrize("form", ["file", "folder", "several files", "index"])
 def test_hugging_face_files_load_with_a_cast_and_one_name_for_a_tied_weight(form, tmp_path):
+    import safetensors.torch
+    import torch
+
     shapes = {name: x.shape for name, x in Model().named_parameters()}
     weights = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
     places = {name: f"model-{at % 2}.safetensors" for at, name in enumerate(weights)}

@@ -7,7 +7,7 @@ import pytest
 import autodist as ad
 from autodist import Partial, ReduceType, Replicate, Shard
 from autodist.comm import channel, collectives
-from tests.support import jobs, layouts
+from tests.support import layouts
 from tests.support.layouts import parse
 
 DTYPES = ["float64", "float32", "int16", "bool", ml_dtypes.bfloat16]
@@ -66,15 +66,11 @@ def test_random_pairs_in_long_chunked_messages(monkeypatch):
 
 
 def on_path(small_group):
-    collectives.SMALL_GROUP = small_group
-    random_pairs(8, 100)
-    random_pairs(9, 40, longest=60)
-
-
-@pytest.mark.mpi
-@pytest.mark.parametrize("small_group", [8, 1], ids=["point to point", "library collectives"])
-def test_random_pairs_on_real_ranks(small_group):
-    jobs.run_function(on_path, 6, small_group)
+    """Groups of up to this size send point to point, and larger ones call MPI's collectives."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collectives, "SMALL_GROUP", small_group)
+        random_pairs(8, 100)
+        random_pairs(9, 40, longest=60)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import autodist as ad
 from autodist import Replicate, Shard
 from autodist.core.context import Context, acting_as
 from autodist.nn.utils import clip_grad_norm_
-from tests.support.jobs import run_function
 from tests.support.layouts import place, random_placements
 
 SHAPES = [(5, 7), (2,), (), (3, 700), (1, 3), (4, 2)]
@@ -57,11 +56,6 @@ def test_every_rank_gets_the_norm_of_the_global_gradients(mix, power, max_norm):
 def check_all():
     for mix in MIXES:
         check(mix)
-
-
-@pytest.mark.mpi
-def test_clipping_under_mpiexec():
-    run_function(check_all, 6)
 
 
 def test_gradients_accumulated_under_no_sync_are_reduced_first():

@@ -5,7 +5,7 @@ import pytest
 
 import autodist as ad
 from autodist import Partial, ReduceType
-from tests.support import jobs, samples
+from tests.support import samples
 from tests.support.layouts import parse
 
 CASES = {}
@@ -209,8 +209,3 @@ def test_on_simulated_ranks(name):
 def run_all():
     for name in CASES:
         run(name)
-
-
-@pytest.mark.mpi
-def test_all_on_real_ranks():
-    jobs.run_function(run_all, 8)

@@ -1,7 +1,8 @@
 """The tests that follow from each op's declaration."""
 
+import sys
+from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from autodist.backend import backend_for
 from autodist.core.context import current
 from autodist.core.dispatch import OPS
 from tests.support import layouts, samples
-from tests.support.jobs import ROOT
 
 CPU = backend_for("cpu")
 
@@ -25,21 +25,45 @@ def rounds(op):
     )
 
 
-def test_an_op_with_no_samples_is_run_by_another_or_named_in_another_test():
+class Doubled(ad.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g
+
+
+def without_samples():
+    """Runs the ops that a sample cannot call: they take a layout, or no operand, or write."""
+    cut = {"mesh": ad.init_mesh(x=-1), "placements": [ad.Shard(0)]}
+    made = [ad.full(5, 1.5, **cut), ad.arange(5.0, **cut), ad.linspace(0, 1, 5, **cut)]
+    made += [ad.eye(5, k=1, **cut), ad.rand(5, **cut), ad.randn(5, **cut)]
+    made.append(ad.randint(0, 9, (5,), **cut))
+    x = ad.randn(5, **cut, stop_gradient=False)
+    y = ad.reshard(x, cut["mesh"], [ad.Replicate()])
+    y *= Doubled.apply(x)
+    z = ad.from_local(ad.sin(x.to_local()), **cut, shape=x.shape)
+    (y * z * x.detach()).sum().backward()
+    ad.optim.Adam([x], lr=0.1, eps=1).step()
+    return [each.numpy() for each in (*made, y, z, x.grad, x)]
+
+
+def test_the_ops_with_no_samples_run_in_a_sample_or_in_a_program_that_no_layout_changes():
     def main():
         ran = set()
         current().op_observers.append(lambda step, *_: ran.add(step.op.name))
-        for name in samples.SAMPLED:
+        values = without_samples()
+        for name in samples.SAMPLED if ad.get_world_size() == 1 else ():
             for call, arrays in samples.calls(name):
                 results(call, samples.leaves(arrays))
-        return ran
+        return ran, values
 
-    (ran,) = ad.testing.simulate(main, 1)
-    files = [path for path in (ROOT / "tests").rglob("*.py") if path != Path(__file__)]
-    text = "".join(path.read_text() for path in files).lower()
-    assert [
-        name for name, op in OPS.items() if not (op.samples or name in ran or name in text)
-    ] == []
+    (alone, expected), (cut, actual) = (ad.testing.simulate(main, ranks)[0] for ranks in (1, 3))
+    for pair in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(*pair, 1e-6)
+    assert samples.UNSAMPLED - alone - cut == set(), "give these samples, or run them above"
 
 
 def results(call, inputs):
@@ -90,35 +114,75 @@ def test_layout_changes_no_value_or_gradient(name, mesh_name):
     ad.testing.simulate(main, layouts.world_size(layouts.MESHES[mesh_name]))
 
 
-def assert_slopes_match_differences(function, arrays, label):
+def compare_slopes_with_differences(function, arrays, label, linear=False):
+    """Gives the count of slopes compared. An output that is off the tape counts too, so
+    one that has lost its gradient fails."""
+
+    def weighted(arrays):
+        outputs = enumerate(function(*samples.leaves(arrays)))
+        floats = [(i, y) for i, y in outputs if y.dtype.kind == "f"]
+        return sum((y.numpy() * samples.weights(label, i, y)).sum() for i, y in floats)
+
     inputs = samples.leaves(arrays)
-    outputs = function(*inputs)
-    live = [y.requires_grad for y in outputs]
     floats = [i for i, x in enumerate(inputs) if x.requires_grad]
-    rng = samples.generator(label, "directions")
-    for index, slope in zip(floats, samples.gradients(outputs, inputs, label)):
-        if arrays[index].dtype != "float64":
+    slopes = samples.gradients(function(*inputs), inputs, label) or [None] * len(floats)
+    rng, compared = samples.generator(label, "directions"), 0
+    for index, slope in zip(floats, slopes, strict=True):
+        dtype = arrays[index].dtype
+        if dtype != "float64" and not (dtype == "float32" and linear):
             continue
+        size = 1e-6 if dtype == "float64" else 8  # a long step hides float32's rounding
         direction, ends = rng.normal(size=arrays[index].shape), []
-        for step in (1e-6, -1e-6):
-            moved = [
-                np.asarray(a + step * direction) if i == index else a for i, a in enumerate(arrays)
-            ]
-            outputs = function(*samples.leaves(moved))
-            ends.append(samples.weighted([y for y, on in zip(outputs, live) if on], label).item())
+        for step in (size, -size):
+            moved = list(arrays)
+            moved[index] = np.asarray(arrays[index] + step * direction, dtype)
+            ends.append(weighted(moved))
         actual = 0 if slope is None else (slope.numpy() * direction).sum()
-        assert actual == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6, abs=1e-6)
+        assert actual == pytest.approx((ends[0] - ends[1]) / (2 * size), rel=1e-6, abs=1e-6)
+        compared += slope is not None
+    return compared
+
+
+@contextmanager
+def noting_calls(called):
+    """Adds the code of each Python function that runs."""
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("name", [n for n in samples.SAMPLED if OPS[n].vjp or OPS[n].expansion])
 def test_first_and_second_gradients_match_finite_differences(name):
+    op, called, compared = OPS[name], set(), 0
     for call, arrays in samples.calls(name):
 
         def slopes(*inputs, call=call):
             return [g for g in samples.gradients(call(*inputs), inputs, 1, True) if g is not None]
 
-        assert_slopes_match_differences(call, arrays, 1)
-        assert_slopes_match_differences(slopes, arrays, 2)
+        count = compare_slopes_with_differences(call, arrays, 1, linear=name == "astype")
+        compare_slopes_with_differences(slopes, arrays, 2)
+        if count:
+            compared += count
+            with noting_calls(called):
+                slopes(*samples.leaves(arrays))
+    assert compared, "no sample has a float64 operand that gets a gradient"
+    rules = op.vjp or {"expansion": op.expansion}
+    codes = {key: getattr(rule, "__code__", None) for key, rule in rules.items()}
+    assert [key for key, code in codes.items() if code and code not in called] == [], (
+        "no sample runs it"
+    )
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda x: [x.detach() * 2], lambda x: [x, ad.sin(x.detach())], lambda x: [x * x.detach()]],
+    ids=["no output on the tape", "one output off it", "a wrong slope"],
+)
+def test_the_comparison_with_differences_finds_a_lost_gradient(wrong):
+    with pytest.raises(AssertionError):
+        compare_slopes_with_differences(wrong, [np.array([1.0, 2.0])], 1)
 
 
 @pytest.mark.parametrize("name", samples.SAMPLED)

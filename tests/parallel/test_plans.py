@@ -12,7 +12,6 @@ from autodist import nn
 from autodist.debug import CommDebugMode
 from autodist.parallel import ColwiseParallel, RowwiseParallel, parallelize
 from autodist.testing import simulate
-from tests.support import jobs
 from tests.support.models import Run, curve, gpt
 
 PLANS = {
@@ -48,11 +47,6 @@ def on_real_ranks():
     for ranks, plan in PLANS.values():
         if ranks == 8:
             np.testing.assert_allclose(curve(**plan), one_rank(), atol=1e-5)
-
-
-@pytest.mark.mpi
-def test_data_tensor_and_pipeline_parallelism_combine_on_real_ranks():
-    jobs.run_function(on_real_ranks, 8)
 
 
 def block_counts(sequence, dtype):

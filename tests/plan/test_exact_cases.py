@@ -1,10 +1,10 @@
 """Softmax and its gradient lie exactly where Paddle's rules put them, on a 2 x 2 x 2 mesh."""
 
+from functools import cache
+
 import numpy as np
-import pytest
 
 import autodist as ad
-from tests.support import jobs
 from tests.support.layouts import parse
 
 SHAPE = (32, 48, 128)
@@ -25,12 +25,18 @@ SOFTMAX_GRAD = [
 ]
 
 
+@cache
+def dense(axis):
+    """Logits, an upstream gradient, and NumPy's softmax and its gradient."""
+    logits, upstream = np.random.default_rng(0).normal(size=(2, *SHAPE))
+    out = np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
+    return logits, upstream, out, out * (upstream - (upstream * out).sum(axis, keepdims=True))
+
+
 def exact_cases():
-    mesh, rng = ad.init_mesh(x=2, y=2, z=2), np.random.default_rng(0)
+    mesh = ad.init_mesh(x=2, y=2, z=2)
     for axis, *layouts, expected in SOFTMAX + SOFTMAX_GRAD:
-        logits, upstream = rng.normal(size=(2, *SHAPE))
-        out = np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
-        slope = out * (upstream - (upstream * out).sum(axis, keepdims=True))
+        logits, upstream, out, slope = dense(axis % 3)
         x = ad.shard_tensor(logits, mesh, parse(layouts[0]), stop_gradient=False)
         g, y = ad.shard_tensor(upstream, mesh, parse(layouts[-1])), ad.softmax(x, axis)
         result, value = y, out
@@ -41,13 +47,8 @@ def exact_cases():
         np.testing.assert_allclose(result._local_value(), value[result.local_slices], atol=1e-13)
         (grad,) = ad.grad(y, x, g)
         assert grad.placements == x.placements
-        np.testing.assert_allclose(grad.numpy(), slope, atol=1e-13)
+        np.testing.assert_allclose(grad._local_value(), slope[grad.local_slices], atol=1e-13)
 
 
 def test_exact_cases_in_simulate():
     ad.testing.simulate(exact_cases, 8)
-
-
-@pytest.mark.mpi
-def test_exact_cases_on_real_ranks():
-    jobs.run_function(exact_cases, 8)

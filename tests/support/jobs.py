@@ -70,7 +70,17 @@ def run_source(tmp_path, ranks, source, **options):
     return mpiexec(ranks, "program.py", cwd=tmp_path, **options)
 
 
+def call_on(ranks, *calls, **options):
+    """Calls test modules' functions in turn, in one job. A call is a function followed by its
+    arguments, which are literals.
+
+    Starting a rank takes longer than most tests do, so share a job among functions that leave
+    their process as it was.
+    """
+    listed = [(function.__module__, function.__name__, rest) for function, *rest in calls]
+    return mpiexec(ranks, "-m", "tests.support.rank", repr(listed), **options)
+
+
 def run_function(function, ranks, *arguments, **options):
     """Calls a test module's function on real ranks; it checks its own results."""
-    call = f"import runpy; runpy.run_path({function.__code__.co_filename!r})"
-    return mpiexec(ranks, "-c", f"{call}[{function.__name__!r}](*{arguments!r})", **options).ok()
+    return call_on(ranks, (function, *arguments), **options).ok()

@@ -15,13 +15,10 @@ def _orders(grad, weight, outputs, inputs):
     """The outputs, then two rounds of gradients of randomly weighted sums. None means zero."""
     wanted, rounds = [x for x in inputs if x.requires_grad], [outputs]
     for order in (1, 2):
-        terms = [
-            (y * weight(samples.generator(order, i).normal(size=tuple(y.shape)))).sum()
-            for i, y in enumerate(rounds[-1])
-            if y is not None and y.requires_grad
-        ]
-        total = sum(terms[1:], terms[0]) if terms else None
-        slopes = grad(total, wanted, create_graph=order == 1, allow_unused=True) if terms else None
+        live = {i: y for i, y in enumerate(rounds[-1]) if y is not None and y.requires_grad}
+        upstream = [weight(samples.weights(order, i, y)) for i, y in live.items()]
+        options = {"create_graph": order == 1, "allow_unused": True}
+        slopes = grad([*live.values()], wanted, upstream, **options) if live else None
         rounds.append(slopes or [None] * len(wanted))
     return rounds
 

@@ -9,6 +9,7 @@ from autodist.core.dispatch import OPS
 from autodist.core.op import Draw
 
 SAMPLED = sorted(name for name, op in OPS.items() if op.samples)
+UNSAMPLED = OPS.keys() - SAMPLED
 
 
 def generator(*labels):
@@ -50,16 +51,16 @@ def leaves(arrays, dtype=None):
     ]
 
 
-def weighted(outputs, label):
-    """One number that depends on every differentiable element, with random weights."""
-    rng = generator(label)
-    terms = [(y * rng.normal(size=y.shape)).sum() for y in outputs if y.requires_grad]
-    return sum(terms[1:], terms[0]) if terms else None
+def weights(label, position, y):
+    """The random gradient that reaches an output."""
+    return generator(label, position).normal(size=tuple(y.shape))
 
 
 def gradients(outputs, inputs, label, create_graph=False):
-    """The gradient of `weighted` for each input that can have one; None where it has none."""
-    total, wanted = weighted(outputs, label), [x for x in inputs if x.requires_grad]
-    if total is None:
+    """For each input that can have one, the gradient that `weights` give; None if it has none."""
+    live = {position: y for position, y in enumerate(outputs) if y.requires_grad}
+    if not live:
         return []
-    return ad.grad(total, wanted, create_graph=create_graph, allow_unused=True)
+    upstream = [weights(label, position, y).astype(y.dtype) for position, y in live.items()]
+    wanted = [x for x in inputs if x.requires_grad]
+    return ad.grad([*live.values()], wanted, upstream, create_graph=create_graph, allow_unused=True)
