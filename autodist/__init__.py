@@ -7,6 +7,7 @@ from autodist import methods as _methods  # noqa: F401  completes Tensor
 from autodist import moved as _moved  # noqa: F401
 from autodist.autograd import Function, grad, local_map
 from autodist.backend import current_accelerator
+from autodist.clients import transpose
 from autodist.core.modes import autocast, no_grad, no_sync
 from autodist.core.rng import fork_rng, seed
 from autodist.core.tensor import Tensor
@@ -64,6 +65,7 @@ __all__ = [
     "recompute",
     "seed",
     "testing",
+    "transpose",
     "uint8",
     "uint16",
     "uint32",

@@ -24,6 +24,7 @@ LAYERS = [
     "checkpoint",
     "testing",
     "debug",
+    "clients",
     "torch",
     "moved",
     "__main__",
