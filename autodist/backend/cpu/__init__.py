@@ -44,4 +44,13 @@ class CpuBackend(Backend):
     ) -> Kernel | None:
         if name in self.preparers and dtype in (float32, float64):
             return self.preparers[name](dtype, frame, **attrs)
+        if name == "tanh" and dtype.kind == "c":
+            return _complex_tanh
         return super().prepared(name, dtype, frame, attrs)
+
+
+def _complex_tanh(x: np.ndarray) -> np.ndarray:
+    """At inf + bj the array API gives the imaginary zero the sign of b, and C that of sin 2b."""
+    out = np.asarray(np.tanh(x))
+    np.copysign(out.imag, x.imag, out=out.imag, where=np.isinf(x.real) & np.isfinite(x.imag))
+    return out
