@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from autodist import autograd
+from autodist import autograd, nn
 from autodist.data import collate, sources
 from autodist.transforms.recompute import recompute
 
@@ -34,3 +34,19 @@ for _old, _new in _RENAMED.items():
 vars(autograd)["recompute"] = recompute
 autograd.__all__.append("recompute")
 vars(collate)["Source"] = sources.Source
+
+_ELSEWHERE_IN_NN = {
+    "nn.functional.activations": "glu",
+    "nn.functional.pooling": "adaptive_max_pool2d max_pool2d",
+    "nn.layers": "Dropout",
+    "nn.stateless": "AdaptiveAvgPool2d AdaptiveMaxPool2d AvgPool2d ELU Flatten GLU Hardsigmoid "
+    "Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax MaxPool2d Mish ReLU ReLU6 SELU SiLU "
+    "Sigmoid Softmax Softplus Tanh",
+    "ops.nn.convolution": "conv1d conv2d",
+}
+"""Layers and functions that now lie in other files, by their old one."""
+
+for _file, _names in _ELSEWHERE_IN_NN.items():
+    for _name in _names.split():
+        _value = getattr(nn.functional if _name.islower() else nn, _name)
+        setattr(import_module(f"autodist.{_file}"), _name, _value)

@@ -1,83 +1,42 @@
 """Modules and layers, as in PyTorch."""
 
-from autodist.nn import functional, init, utils
+from autodist.nn import activations, dropout, functional, init, spatial, utils
+from autodist.nn.activations import *  # noqa: F403
 from autodist.nn.containers import ModuleDict, ModuleList, Sequential
-from autodist.nn.layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, RMSNorm
+from autodist.nn.dropout import *  # noqa: F403
+from autodist.nn.layers import GELU, Embedding, Identity, LayerNorm, Linear, RMSNorm
 from autodist.nn.members import Buffer
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.nn.parameter_containers import ParameterDict, ParameterList
-from autodist.nn.spatial import BatchNorm1d, BatchNorm2d, Conv1d, Conv2d, GroupNorm
+from autodist.nn.spatial import *  # noqa: F403
 from autodist.nn.stateless import (
-    ELU,
-    GLU,
-    SELU,
-    AdaptiveAvgPool2d,
-    AdaptiveMaxPool2d,
-    AvgPool2d,
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
-    Flatten,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
     HuberLoss,
     KLDivLoss,
     L1Loss,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    MaxPool2d,
-    Mish,
     MSELoss,
     NLLLoss,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
     SmoothL1Loss,
-    Softmax,
-    Softplus,
-    Tanh,
 )
 from autodist.transforms.lazy import lazy_init
 
 __all__ = [
-    "ELU",
     "GELU",
-    "GLU",
-    "SELU",
-    "AdaptiveAvgPool2d",
-    "AdaptiveMaxPool2d",
-    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
     "Buffer",
-    "Conv1d",
-    "Conv2d",
     "CrossEntropyLoss",
-    "Dropout",
     "Embedding",
-    "Flatten",
-    "GroupNorm",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
     "HuberLoss",
     "Identity",
     "KLDivLoss",
     "L1Loss",
     "LayerNorm",
-    "LeakyReLU",
     "Linear",
-    "LogSigmoid",
-    "LogSoftmax",
     "MSELoss",
-    "MaxPool2d",
-    "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -86,17 +45,11 @@ __all__ = [
     "ParameterDict",
     "ParameterList",
     "RMSNorm",
-    "ReLU",
-    "ReLU6",
     "Sequential",
-    "SiLU",
-    "Sigmoid",
     "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "Tanh",
     "functional",
     "init",
     "lazy_init",
     "utils",
 ]
+__all__ += activations.__all__ + dropout.__all__ + spatial.__all__

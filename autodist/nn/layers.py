@@ -8,7 +8,6 @@ from autodist.core.tensor import Tensor
 from autodist.nn import functional, init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
-from autodist.ops.array.random import checked_probability
 from autodist.ops.rules import checked_shape
 
 
@@ -114,19 +113,6 @@ class RMSNorm(Module):
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
-
-
-class Dropout(Module):
-    """`functional.dropout` while training, and nothing otherwise."""
-
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = checked_probability("Dropout", p)
-
-    def forward(self, input: Any) -> Tensor:
-        return functional.dropout(input, self.p, self.training)
-
-    def extra_repr(self) -> str:
-        return f"p={self.p}"
 
 
 class GELU(Module):

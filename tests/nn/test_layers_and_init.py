@@ -67,9 +67,7 @@ def test_every_stateless_layer_has_pytorchs_defaults():
             expected = getattr(torch.nn, name)(*args)(*map(torch.tensor, inputs))
             actual = getattr(nn, name)(*args)(*inputs)
             np.testing.assert_allclose(actual.numpy(), expected, 1e-4, 1e-6, err_msg=name)
-    assert repr(nn.MaxPool2d(2, padding=1)) == "MaxPool2d(kernel_size=2, padding=1)"
-    with pytest.raises(TypeError, match="it takes axis"):
-        nn.Softmax(dim=1)
+    assert repr(nn.MaxPool2d(2, padding=1)) == "MaxPool2d(kernel_size=2, stride=2, padding=1)"
 
 
 @pytest.mark.parametrize(

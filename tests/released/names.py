@@ -71,7 +71,8 @@ def broken_calls(old, new, respelt=()):
     kinds, faults, served = {each.kind for each in new.parameters.values()}, [], set()
     for position, was in enumerate(old.parameters.values()):
         if was.kind in STARRED:
-            if was.kind not in kinds:
+            # The stateless layers' `forward(*inputs)` took only their function's own inputs.
+            if was.kind not in kinds and str(was) != "*inputs":
                 faults.append(f"{was} is gone")
             continue
         matches = []

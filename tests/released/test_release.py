@@ -23,7 +23,11 @@ SIGNATURES = {
         line.partition("(") for line in (HERE / "names.txt").read_text().splitlines()
     )
 }
-RESPELT = {}
+RESPELT = {
+    **{f"nn.{name}": ["axis"] for name in ("GLU", "LogSoftmax", "Softmax")},
+    **{f"nn.functional.{name}": ["axis"] for name in ("glu", "log_softmax", "softmax")},
+    "nn.Flatten": ["start_axis", "end_axis"],
+}
 """By name, the parameters whose default is now written differently, and means what it did."""
 
 

@@ -1,51 +1,107 @@
-"""Activations. `inplace` is accepted and changes nothing: tensors have value semantics."""
+"""Activations. `inplace=True` leaves the input alone; `relu_` and its kin write to it."""
 
-from typing import Any
+import numpy as np
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
-from autodist.nn.functional.precision import rounded_once
+from autodist.layout import dtypes
+from autodist.nn.functional.precision import rounded_once, widened
+from autodist.ops.array.creation import place_of
+from autodist.ops.array.reduction import reduced
+from autodist.ops.array.views import write
+from autodist.ops.hints import TensorLike
 from autodist.ops.nn import activations as fused
-from autodist.ops.rules import checked_axis
+from autodist.ops.nn.activations import piecewise_linear
+from autodist.ops.rules import floating
 
 
-def relu(input: Any, inplace: bool = False) -> Tensor:
+def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     """`max(x, 0)`."""
     return fused.relu(as_tensor(input))
 
 
-def sigmoid(input: Any) -> Tensor:
+def sigmoid(input: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return fused.sigmoid(as_tensor(input))
 
 
-def tanh(input: Any) -> Tensor:
+def tanh(input: TensorLike) -> Tensor:
     """The hyperbolic tangent."""
     return ops.tanh(as_tensor(input))
 
 
-def silu(input: Any, inplace: bool = False) -> Tensor:
+def silu(input: TensorLike, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
     return fused.silu(as_tensor(input))
 
 
 @rounded_once
-def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+def _leaky(x: Tensor, slope: Tensor | float) -> Tensor:
+    return ops.where(x > 0, x, x * slope)
+
+
+def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return ops.where(input > 0, input, input * negative_slope)
+    return piecewise_linear(_leaky(input, negative_slope))
+
+
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
+    """`leaky_relu` with a learnt slope: one for all, or one for each channel along dim 1."""
+    x, slopes = as_tensor(input), widened(weight)
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if slopes.ndim > 1 or slopes.size not in (1, channels):
+        raise ValueError(
+            f"prelu: the input has shape {x.shape} and the weight {slopes.shape}; give one slope, "
+            f"or a vector with one for each of the {channels} channels."
+        )
+    shape = () if slopes.size == 1 else (channels, *[1] * (x.ndim - 2))
+    return piecewise_linear(_leaky(x, ops.reshape(slopes, shape)))
+
+
+def rrelu(
+    input: TensorLike,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """`leaky_relu` with slopes drawn between the bounds, or with their mean if not `training`."""
+    if lower > upper:
+        raise ValueError(f"rrelu: lower {lower} exceeds upper {upper}; swap them.")
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2)
+    x = as_tensor(input)
+    draws = ops.rand(x.shape, dtypes.accumulator(floating(x.dtype)[0]), **place_of(x, {}))
+    return piecewise_linear(_leaky(x, draws * (upper - lower) + lower))
+
+
+def _exponential(x: Tensor, alpha: float, width: float) -> Tensor:
+    positive = x > 0
+    negative = ops.where(positive, 0, x)
+    return ops.where(positive, x, ops.expm1(negative if width == 1 else negative / width) * alpha)
 
 
 @rounded_once
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    positive = input > 0
-    return ops.where(positive, input, ops.expm1(ops.where(positive, 0, input)) * alpha)
+    return _exponential(input, alpha, 1)
+
+
+@rounded_once
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    if alpha == 0:
+        raise ValueError("celu: alpha is 0, and the input is divided by it; give another.")
+    return _exponential(input, alpha, alpha)
+
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 @rounded_once
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """The scaled `elu` that keeps mean 0 and variance 1."""
-    return elu(input, 1.6732632423543772) * 1.0507009873554805
+    return _exponential(input, SELU_ALPHA, 1) * SELU_SCALE
 
 
 @rounded_once
@@ -53,6 +109,12 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` exceeds `threshold`."""
     scaled = input * beta
     return ops.where(scaled > threshold, input, ops.logaddexp(scaled, 0) / beta)
+
+
+@rounded_once
+def softsign(input: Tensor) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    return input / (ops.abs(input) + 1)
 
 
 @rounded_once
@@ -67,37 +129,121 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return input * ops.tanh(ops.logaddexp(input, 0))
 
 
-@rounded_once
+def clamped(x: Tensor, low: float, high: float) -> Tensor:
+    """`x` held between the bounds. Unlike `clip`, at a bound its gradient is 0."""
+    return ops.where(x <= low, low, ops.where(x >= high, high, x))
+
+
+def _for_dtype(x: Tensor, *numbers: float) -> list[float]:
+    """The numbers truncated if `x` holds integers, so that it keeps its dtype."""
+    if not dtypes.is_integer(x.dtype):
+        return [float(each) for each in numbers]
+    limits = np.iinfo(x.dtype)
+    return [int(min(max(each, limits.min), limits.max)) for each in numbers]
+
+
 def hardtanh(
-    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+    input: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """`x` held between the bounds. At a bound its gradient is 0."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} exceeds max_val {max_val}; swap them.")
-    return ops.where(input <= min_val, min_val, ops.where(input >= max_val, max_val, input))
+    x = reduced(as_tensor(input))
+    low, high = _for_dtype(x, min_val, max_val)
+    if not dtypes.is_inexact(x.dtype):
+        return ops.clip(x, low, high)
+    return piecewise_linear(rounded_once(clamped)(x, low, high))
 
 
-def relu6(input: Any, inplace: bool = False) -> Tensor:
+def relu6(input: TensorLike, inplace: bool = False) -> Tensor:
     """`x` held between 0 and 6."""
     return hardtanh(input, 0.0, 6.0)
 
 
 @rounded_once
-def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return clamped(x + 3, 0.0, 6.0) / 6
+
+
+def hardsigmoid(input: TensorLike, inplace: bool = False) -> Tensor:
     """`relu6(x + 3) / 6`."""
-    return relu6(input + 3) / 6
+    return piecewise_linear(_hardsigmoid(input))
 
 
 @rounded_once
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    return input * hardsigmoid(input)
+    return input * _hardsigmoid(input)
+
+
+def threshold(input: TensorLike, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`x` where it exceeds `threshold`, and `value` elsewhere."""
+    x = reduced(as_tensor(input))
+    (value,) = _for_dtype(x, value)
+    return piecewise_linear(ops.where(x <= threshold, value, x))
+
+
+def hardshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
+    """0 where `abs(x)` is at most `lambd`, and `x` elsewhere."""
+    x = reduced(as_tensor(input))
+    return piecewise_linear(ops.where(ops.abs(x.detach()) <= lambd, 0, x))
+
+
+def softshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
+    """`x` moved towards 0 by `lambd`, and 0 where it is no farther than that."""
+    if lambd < 0:
+        raise ValueError(f"softshrink: lambd is {lambd}; give 0 or more.")
+    x = reduced(as_tensor(input))
+    moved = ops.where(x > 0, x - float(lambd), x + float(lambd))
+    return piecewise_linear(ops.where(ops.abs(x.detach()) <= lambd, 0, moved))
 
 
 @rounded_once
-def glu(input: Tensor, axis: int = -1) -> Tensor:
-    """The first half along `axis`, times the sigmoid of the second."""
-    if input.shape[checked_axis("glu", axis, input.shape)] % 2:
-        raise ValueError(f"glu: axis {axis} of shape {input.shape} is odd; it must be even.")
-    values, gates = ops.split(input, 2, axis=axis)
-    return values * sigmoid(gates)
+def tanhshrink(input: Tensor) -> Tensor:
+    """`x - tanh(x)`."""
+    return input - ops.tanh(input)
+
+
+def relu_(input: Tensor) -> Tensor:
+    """`relu`, written into the input."""
+    return write(input, relu)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`leaky_relu`, written into the input."""
+    return write(input, lambda x: leaky_relu(x, negative_slope))
+
+
+def rrelu_(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Tensor:
+    """`rrelu`, written into the input."""
+    return write(input, lambda x: rrelu(x, lower, upper, training))
+
+
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`elu`, written into the input."""
+    return write(input, lambda x: elu(x, alpha))
+
+
+def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`celu`, written into the input."""
+    return write(input, lambda x: celu(x, alpha))
+
+
+def selu_(input: Tensor) -> Tensor:
+    """`selu`, written into the input."""
+    return write(input, selu)
+
+
+def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`hardtanh`, written into the input."""
+    return write(input, lambda x: hardtanh(x, min_val, max_val))
+
+
+_threshold = threshold
+
+
+def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
+    """`threshold`, written into the input."""
+    return write(input, lambda x: _threshold(x, threshold, value))

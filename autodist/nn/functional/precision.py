@@ -2,15 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, Protocol
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array.reduction import reduced
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import floating
 
 P = ParamSpec("P")
+
+
+class Formula(Protocol[P]):
+    """A function of an input, which may be host data, and of settings."""
+
+    def __call__(self, input: TensorLike, *args: P.args, **kwargs: P.kwargs) -> Tensor: ...
 
 
 def widened(x: Any) -> Tensor:
@@ -19,13 +26,11 @@ def widened(x: Any) -> Tensor:
     return ops.astype(x, dtypes.accumulator(floating(x.dtype)[0]), copy=False)
 
 
-def rounded_once(
-    formula: Callable[Concatenate[Tensor, P], Tensor],
-) -> Callable[Concatenate[Any, P], Tensor]:
+def rounded_once(formula: Callable[Concatenate[Tensor, P], Tensor]) -> Formula[P]:
     """Runs `formula` on its widened input, and gives the result the input's dtype."""
 
     @functools.wraps(formula)
-    def run(input: Any, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def run(input: TensorLike, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         x = as_tensor(input)
         return ops.astype(formula(widened(x), *args, **kwargs), floating(x.dtype)[0], copy=False)
 

@@ -3,9 +3,12 @@
 from typing import Any
 
 from autodist.backend.base import Array
+from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample
-from autodist.ops.array.elementwise import where
-from autodist.ops.rules import REAL, elementwise, floating
+from autodist.core.tensor import Tensor
+from autodist.ops.array.elementwise import flat
+from autodist.ops.rules import PAIRS, REAL, elementwise, floating
+from autodist.plan.signature import Placed
 
 
 def _logistic(xp: Any, x: Array) -> Array:
@@ -23,8 +26,15 @@ def _quantile_kernel(xp: Any, p: Array) -> Array:
 relu = elementwise(
     "relu",
     kernel=lambda xp, x: xp.maximum(x, 0),
-    vjp=lambda g, out: where(out <= 0, 0, g),
+    vjp=lambda g, out: _relu_grad(g, out),
     samples=REAL,
+)
+_relu_grad = elementwise(
+    "relu_grad",
+    "upstream y",
+    kernel=lambda xp, upstream, y: xp.where(y <= 0, 0, upstream),
+    vjp={"upstream": lambda g, y: _relu_grad(g, y), "y": flat},
+    samples=PAIRS[:1],
 )
 sigmoid = elementwise(
     "sigmoid",
@@ -47,3 +57,31 @@ rough_normal_quantile = elementwise(
     dtypes=floating,
     samples=(Sample(Draw((5, 3), 0.01, 0.99)),),
 )
+
+_piecewise_linear = Op(
+    "piecewise_linear",
+    "y",
+    rule=lambda y: Placed([y], [y]),
+    kernel=lambda xp, y: y,
+    vjp={"y": lambda g, y: _constant_slope(g, y)},
+    exact=True,
+    samples=REAL[:1],
+)
+_constant_slope = Op(
+    "constant_slope",
+    "upstream y",
+    rule=lambda upstream, y: Placed([upstream, y], [upstream]),
+    kernel=lambda xp, upstream, y: upstream,
+    vjp={"upstream": lambda g: g, "y": flat},
+    aside="y",
+    exact=True,
+)
+
+
+def piecewise_linear(y: Tensor) -> Tensor:
+    """`y`, the result of a function made of linear pieces. Nothing is copied or sent.
+
+    The slope of such a function is a constant, which the tape would not join to its input. This
+    joins it, so that the second derivative is zeros and not an error.
+    """
+    return _piecewise_linear(y) if y.requires_grad else y

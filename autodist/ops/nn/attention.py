@@ -17,12 +17,15 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.layout.spec import Spec
+from autodist.layout.split import Shape
 from autodist.ops.array import reduction
 from autodist.ops.array.creation import arange
 from autodist.ops.array.elementwise import astype, where
 from autodist.ops.array.lowering import lowered
 from autodist.ops.array.random import checked_probability, keyed_dropout
 from autodist.ops.array.shape import broadcast_to, expand_dims, reshape
+from autodist.ops.hints import TensorLike
+from autodist.ops.nn.heads import shared_heads
 from autodist.ops.nn.softmaxes import row_max, softmax, softmax_grad
 from autodist.ops.rules import floating
 from autodist.plan.signature import Factor, Signature, broadcast_shape
@@ -162,20 +165,40 @@ _attention_grad = Op(
 )
 
 
-def _repeat_heads(x: Tensor, heads: int) -> Tensor:
-    """Each key or value head, once for every query head of its group."""
-    *batch, own, length, width = x.shape
-    if heads % own:
-        raise ValueError(f"{_NAME}: {heads} query heads do not divide into {own} groups.")
-    grouped = broadcast_to(expand_dims(x, -3), (*batch, own, heads // own, length, width))
-    return reshape(grouped, (*batch, heads, length, width))
+def _checked_mask(attn_mask: TensorLike, shape: Shape, dtype: DType) -> Tensor:
+    """What to add to scores of `shape`, with as many dims as they have."""
+    mask = as_tensor(attn_mask)
+    if mask.dtype != dtypes.bool_ and not dtypes.is_float(mask.dtype):
+        raise TypeError(
+            f"{_NAME}: attn_mask is {mask.dtype}, which could mean either kind of mask; pass "
+            "`attn_mask != 0` to attend where it is not 0, or floats to add to the scores."
+        )
+    if broadcast_shape(_NAME, mask.shape, shape) != shape:
+        raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to {shape}.")
+    mask = where(mask, 0.0, -math.inf) if mask.dtype == dtypes.bool_ else mask
+    mask = astype(mask, dtype, copy=False)
+    return reshape(mask, (1,) * (len(shape) - mask.ndim) + mask.shape)
+
+
+def _for_every_query(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> list[Tensor]:
+    """The three with the same leading dims. With `grouped`, query heads share the others'."""
+    leads = [x.shape[:-2] for x in (q, k, v)]
+    if grouped:
+        heads = q.shape[-3]
+        for own in (k.shape[-3], v.shape[-3]):
+            if own != heads and (not own or heads % own):
+                raise ValueError(f"{_NAME}: {heads} query heads do not divide into {own} groups.")
+        leads = [(*lead[:-1], heads) for lead in leads]
+    batch = broadcast_shape(_NAME, *leads)
+    q = q if q.shape[:-2] == batch else broadcast_to(q, batch + q.shape[-2:])
+    return [q, shared_heads(k, batch), shared_heads(v, batch)]
 
 
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -193,25 +216,15 @@ def scaled_dot_product_attention(
             f"{_NAME}: got shapes {q.shape}, {k.shape} and {v.shape}; each must be "
             "(..., heads, length, width)."
         )
-    if enable_gqa:
-        k, v = (_repeat_heads(x, q.shape[-3]) for x in (k, v))
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        batch = broadcast_shape(_NAME, q.shape[:-2], k.shape[:-2], v.shape[:-2])
-        q, k, v = (broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
+        q, k, v = _for_every_query(q, k, v, enable_gqa)
     shape = (*q.shape[:-1], k.shape[-2])
-    mask = None if attn_mask is None else as_tensor(attn_mask)
-    if mask is not None:
-        if broadcast_shape(_NAME, mask.shape, shape) != shape:
-            raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to {shape}.")
-        mask = where(mask, 0.0, -math.inf) if mask.dtype == dtypes.bool_ else mask
-        mask = astype(mask, floating(q.dtype)[0], copy=False)
-        mask = reshape(mask, (1,) * (q.ndim - mask.ndim) + mask.shape)
+    mask = None if attn_mask is None else _checked_mask(attn_mask, shape, floating(q.dtype)[0])
     scale = float(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     p = checked_probability(_NAME, dropout_p)
     random = (p, next_key(), elements_before(shape)) if p else (0.0, 0, 0)
-    if (
-        mask is not None and mask.requires_grad
-    ):  # its gradient is the very matrix that fusing avoids
+    if mask is not None and mask.requires_grad:
+        # Its gradient is the very matrix that fusing avoids.
         weights = _weights(q, k, mask, scale, is_causal)
         return (keyed_dropout(weights, *random) if p else weights) @ v
     return _attention(q, k, v, mask, scale, *random, causal=bool(is_causal))[0]

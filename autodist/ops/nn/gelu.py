@@ -10,6 +10,7 @@ from autodist.backend.base import Array
 from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.ops.array import elementwise as functions
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import REAL, elementwise, floating
 
 _DENSITY = 1 / math.sqrt(2 * math.pi)
@@ -63,7 +64,7 @@ _gelu_grad = elementwise(
 )
 
 
-def gelu(input: Any, approximate: str = "none") -> Tensor:
+def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function at `x`; "tanh" picks GPT-2's approximation."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'gelu: approximate is {approximate!r}; use "none" or "tanh".')

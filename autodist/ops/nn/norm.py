@@ -12,6 +12,7 @@ from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.layout.spec import Spec
 from autodist.ops.array.shape import reshape
+from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.ops.rules import checked_shape, floating
 from autodist.plan.signature import Signature
 
@@ -109,14 +110,21 @@ def _normalise(
 
 
 def layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: TensorLike,
+    normalized_shape: ShapeLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """Brings the last dims to mean 0 and variance 1, then scales and shifts them."""
     return _normalise("layer_norm", input, normalized_shape, weight, bias, eps, True)
 
 
 def rms_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    input: TensorLike,
+    normalized_shape: ShapeLike,
+    weight: TensorLike | None = None,
+    eps: float | None = None,
 ) -> Tensor:
     """Brings the last dims to a mean square of 1, then scales them.
 

@@ -8,6 +8,7 @@ from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.ops.array.elementwise import exp
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import along_axis, checked_axis, floating
 
 _ONE = (Sample(Draw((5, 3, 2)), axis=0), Sample(Draw((3, 7)), axis=1))
@@ -75,19 +76,19 @@ _log_softmax_grad = Op(
 )
 
 
-def softmax(x: Any, /, axis: int = -1) -> Tensor:
+def softmax(x: TensorLike, /, axis: int = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     x = as_tensor(x)
     return _softmax(x, axis=checked_axis("softmax", axis, x.shape))
 
 
-def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
+def log_softmax(x: TensorLike, /, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, computed without overflow."""
     x = as_tensor(x)
     return _log_softmax(x, axis=checked_axis("log_softmax", axis, x.shape))
 
 
-def softmax_grad(out: Any, out_grad: Any, axis: int = -1) -> Tensor:
+def softmax_grad(out: TensorLike, out_grad: TensorLike, axis: int = -1) -> Tensor:
     """The gradient of softmax's input, from its output and that output's gradient."""
     out, out_grad = as_tensor(out), as_tensor(out_grad)
     if out.shape != out_grad.shape:

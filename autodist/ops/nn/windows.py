@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from autodist.backend.base import Array, Frame
 from autodist.core.dispatch import Op
-from autodist.core.op import Draw, Sample
+from autodist.core.op import ADDITIVE, Draw, Sample
 from autodist.layout.spec import Spec
 from autodist.layout.split import Box, Index, Shape, box_shape, index_within, overlap
-from autodist.ops.rules import floating
 from autodist.plan.signature import Signature, Window
 
 
@@ -44,9 +44,24 @@ class Sweep(NamedTuple):
         last = (rows.stop - 1 + self.before) // self.stride
         return range(self.stops)[max(first, 0) : last + 1] if rows else range(0)
 
+    def landing(self, tap: int, stops: range, rows: range) -> tuple[slice, slice] | None:
+        """Which of these windows have this tap on one of these rows, and on which."""
+        offset = stops.start * self.stride - self.before + tap * self.dilation - rows.start
+        first = max(-(offset // self.stride), 0)
+        end = min(-((offset - len(rows)) // self.stride), len(stops))
+        if first >= end:
+            return None
+        last_row = offset + (end - 1) * self.stride
+        return slice(first, end), slice(offset + first * self.stride, last_row + 1, self.stride)
+
 
 Sweeps = tuple[tuple[int, ...], ...]
 """The fields of a `Sweep` for each spatial dim."""
+
+Size: TypeAlias = int | Sequence[int]
+"""One number for all spatial dims, or one for each."""
+Landing: TypeAlias = tuple[int, Index, Index]
+"""A tap's number, the windows in which it lands on a row, and those rows."""
 
 
 def per_dim(name: str, what: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
@@ -91,6 +106,31 @@ def halos(sweeps: Sweeps, ndim: int) -> dict[tuple[int, int], Window]:
     return {(0, dim): Sweep(*each).rows for dim, each in enumerate(sweeps, ndim - len(sweeps))}
 
 
+def over_rows(sweeps: Sweeps, ndim: int, operand: int = 0) -> dict[tuple[int, int], Window]:
+    """The windows that an operand of `ndim` dims must bring for a range of rows."""
+    spatial = enumerate(sweeps, ndim - len(sweeps))
+    return {(operand, dim): Sweep(*each).touching for dim, each in spatial}
+
+
+@lru_cache(maxsize=256)
+def landings(sweeps: Sweeps, stops: Box, rows: Box) -> Sequence[Landing]:
+    """Where each tap of the windows in `stops` lands in `rows`, so that nothing need be padded.
+
+    The boxes' last dims are the spatial ones.
+    """
+    count = len(sweeps)
+    by_dim = []
+    for fields, windows, own in zip(sweeps, stops[-count:], rows[-count:]):
+        sweep = Sweep(*fields)
+        by_dim.append([sweep.landing(tap, windows, own) for tap in range(sweep.size)])
+    found = []
+    for number, pairs in enumerate(product(*by_dim)):
+        if None not in pairs:
+            windows_at, rows_at = zip(*pairs)
+            found.append((number, (..., *windows_at), (..., *rows_at)))
+    return found
+
+
 def _taps(sweeps: Sweeps, stops: Box) -> tuple[Box, Iterator[Index]]:
     """The padded box under these windows, and where in it each tap reads."""
     each = [(Sweep(*fields), own) for fields, own in zip(sweeps, stops)]
@@ -119,14 +159,10 @@ def unfold_kernel(xp: Any, x: Array, sweeps: Sweeps, lowest: bool, frame: Frame)
     return xp.stack([padded[tap] for tap in taps], len(lead))
 
 
-def _fold_kernel(xp: Any, x: Array, sweeps: Sweeps, frame: Frame) -> Array:
-    count = len(sweeps)
-    span, taps = _taps(sweeps, frame.input_boxes[0][-count:])
-    padded = xp.zeros(frame.shape[:-count] + box_shape(span), x.dtype)
-    for number, tap in enumerate(taps):
-        padded[tap] += x[(..., number, *[slice(None)] * count)]
+def fold_kernel(xp: Any, x: Array, sweeps: Sweeps, frame: Frame) -> Array:
     out = xp.zeros(frame.shape, x.dtype)
-    _copy_overlap(out, frame.output_boxes[0][-count:], padded, span)
+    for tap, windows, rows in landings(sweeps, frame.input_boxes[0], frame.output_boxes[0]):
+        out[rows] += x[(..., tap, *windows[1:])]
     return out
 
 
@@ -141,7 +177,7 @@ def _fold_rule(x: Spec, sweeps: Sweeps) -> Signature:
     lead, each = x.ndim - len(sweeps) - 1, [Sweep(*fields) for fields in sweeps]
     dims = [None if dim == lead else dim for dim in range(x.ndim)]
     shape = (*x.shape[:lead], *(s.length for s in each))
-    windows = {(0, dim): s.touching for dim, s in enumerate(each, lead + 1)}
+    windows = over_rows(sweeps, x.ndim)
     return Signature([dims], [dims[:lead] + dims[lead + 1 :]], [shape], windows=windows)
 
 
@@ -152,7 +188,7 @@ unfold = Op(
     rule=_unfold_rule,
     kernel=unfold_kernel,
     vjp={"x": lambda g, sweeps: fold(g, sweeps=sweeps)},
-    dtypes=floating,
+    exact=True,
     samples=(
         Sample(Draw((2, 7, 4)), sweeps=SAMPLE_SWEEPS, lowest=False),
         Sample(Draw((5,)), sweeps=((5, 1, 3, 1, 4, 5),), lowest=False),
@@ -163,9 +199,9 @@ fold = Op(
     "fold",
     "x",
     rule=_fold_rule,
-    kernel=_fold_kernel,
+    kernel=fold_kernel,
     vjp={"x": lambda g, sweeps: unfold(g, sweeps=sweeps, lowest=False)},
-    dtypes=floating,
+    linear=ADDITIVE,
     samples=(Sample(Draw((2, 6, 4, 2)), sweeps=SAMPLE_SWEEPS),),
 )
 """The transpose of `unfold`: each row gets the sum of the taps that read it."""
