@@ -16,6 +16,7 @@ _RENAMED = {
     "capture.program": "transforms.capture.program",
     "debug.planning": "debug.dry_runs",
     "nn.lazy": "transforms.lazy",
+    "nn.stateless": "nn",
 }
 _FILED = {
     "array": "complex_parts conversion creation dlpack elementwise indexing inspection logic "
@@ -38,10 +39,7 @@ vars(collate)["Source"] = sources.Source
 _ELSEWHERE_IN_NN = {
     "nn.functional.activations": "glu",
     "nn.functional.pooling": "adaptive_max_pool2d max_pool2d",
-    "nn.layers": "Dropout",
-    "nn.stateless": "AdaptiveAvgPool2d AdaptiveMaxPool2d AvgPool2d ELU Flatten GLU Hardsigmoid "
-    "Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax MaxPool2d Mish ReLU ReLU6 SELU SiLU "
-    "Sigmoid Softmax Softplus Tanh",
+    "nn.layers": "Dropout Embedding",
     "ops.nn.convolution": "conv1d conv2d",
 }
 """Layers and functions that now lie in other files, by their old one."""

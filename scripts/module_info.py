@@ -1,7 +1,8 @@
-"""Runs PyTorch's ModuleInfo samples on `autodist.nn`. A full run rewrites docs/nn-coverage.md."""
+"""Runs PyTorch's ModuleInfo samples on `autodist.nn`. A full run rewrites its part of the docs."""
 
 import argparse
 import sys
+import textwrap
 from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,35 +14,30 @@ import torch  # noqa: E402
 
 from tests.support.module_info import PASS, WRONG, Verdict, check, entries  # noqa: E402
 
-PAGE = ROOT / "docs" / "nn-coverage.md"
+PAGE = ROOT / "docs" / "coverage.md"
+HEADING = "## Layers: ModuleInfo\n"
+"""It opens the page's last section."""
 
 
-def page(verdicts: dict[str, Verdict], layouts: int) -> str:
-    passed = sum(verdict.outcome == PASS for verdict in verdicts.values())
-    wrong = sum(verdict.outcome == WRONG for verdict in verdicts.values())
-    lines = [
-        "# Layers against PyTorch's ModuleInfo",
-        "",
-        f"{passed} of the {len(verdicts)} entries in the ModuleInfo table of PyTorch "
-        f"{torch.__version__.partition('+')[0]} pass, and {wrong} give a wrong value.",
-        "`python scripts/module_info.py` writes this page; with names such as `'Conv*'` it only "
+def section(verdicts: dict[str, Verdict], layouts: int) -> str:
+    outcomes = Counter(verdict.outcome for verdict in verdicts.values())
+    paragraphs = [
+        f"{outcomes[PASS]} of the {len(verdicts)} entries in the ModuleInfo table of PyTorch "
+        f"{torch.__version__.partition('+')[0]} pass, and {outcomes[WRONG]} give a wrong value. "
+        "`python scripts/module_info.py` writes this section; with names such as `'Conv*'` it only "
         "prints.",
-        "",
         "Each sample builds both modules and loads PyTorch's state dict into ours. Outputs, "
-        "buffers and",
-        f"gradients must agree to 1e-7 in float64, on plain tensors and on {layouts} random "
-        "layouts of inputs and",
-        "parameters. Gradients go to second order where PyTorch's do, and eval mode is run where "
-        "it differs.",
-        'An entry passes when all its samples do; "refused" means that one raised an error.',
-        "",
-        "| Module | Outcome | Samples that pass |",
-        "|---|---|---|",
+        f"buffers and gradients must agree to 1e-7 in float64, on plain tensors and on {layouts} "
+        "random layouts of the inputs and parameters. Gradients go to second order where PyTorch's "
+        "do, and eval mode is run where it differs. An entry passes when all its samples do; there "
+        f"are {sum(verdict.total for verdict in verdicts.values()):,} samples.",
     ]
-    for name, verdict in sorted(verdicts.items()):
-        count = f"{verdict.passed} of {verdict.total}" if verdict.total else ""
-        lines.append(f"| `{name}` | {verdict.outcome} | {count} |")
-    return "\n".join(lines) + "\n"
+    rows = ["| Outcome | Entries | Modules |", "|---|---|---|"]
+    for outcome, count in outcomes.most_common():
+        names = sorted(name for name, verdict in verdicts.items() if verdict.outcome == outcome)
+        rows.append(f"| {outcome} | {count} | {', '.join(f'`{name}`' for name in names)} |")
+    filled = [textwrap.fill(paragraph, 100) for paragraph in paragraphs]
+    return HEADING + "\n" + "\n\n".join([*filled, "\n".join(rows)]) + "\n"
 
 
 def main() -> None:
@@ -67,7 +63,8 @@ def main() -> None:
     outcomes = Counter(verdict.outcome for verdict in verdicts.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
     if not options.names and options.most is None:
-        PAGE.write_text(page(verdicts, options.layouts), encoding="utf-8")
+        head = PAGE.read_text(encoding="utf-8").partition(HEADING)[0].rstrip()
+        PAGE.write_text(f"{head}\n\n{section(verdicts, options.layouts)}", encoding="utf-8")
     sys.exit(WRONG in outcomes)
 
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from autodist import ops
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
+from autodist.layout import dtypes
 from autodist.ops import clip, exp, full, rand, randn
 from autodist.ops.array.creation import place_of
 from autodist.ops.distributed.placing import overwrite
@@ -15,10 +17,14 @@ from autodist.ops.nn.gelu import normal_cdf
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
+    "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -81,7 +87,8 @@ def trunc_normal_(
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The scale that keeps the variance through an activation. `param` is leaky ReLU's slope."""
-    gains = dict.fromkeys(("linear", "conv1d", "conv2d", "sigmoid"), 1.0)
+    gains = dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "sigmoid"), 1.0)
+    gains |= {f"conv_transpose{dims}d": 1.0 for dims in (1, 2, 3)}
     gains |= {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
     gains["leaky_relu"] = math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
     if nonlinearity not in gains:
@@ -97,6 +104,12 @@ def _fans(tensor: Tensor) -> dict[str, int]:
         )
     outs, ins, *window = (max(length, 1) for length in tensor.shape)
     return {"fan_in": ins * math.prod(window), "fan_out": outs * math.prod(window)}
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """PyTorch keeps this name private, but models call it."""
+    fans = _fans(tensor)
+    return fans["fan_in"], fans["fan_out"]
 
 
 def xavier_normal_(tensor: T, gain: float = 1.0) -> T:
@@ -129,3 +142,67 @@ def kaiming_uniform_(
     """Uniform values with the variance of `kaiming_normal_`."""
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound)
+
+
+def _require_dims(name: str, tensor: Tensor, least: int, most: float) -> None:
+    if not least <= tensor.ndim <= most:
+        wanted = "a matrix" if most == 2 else f"one with at least {least} dims"
+        raise ValueError(f"{name}: the tensor has shape {tensor.shape}; give {wanted}.")
+
+
+def _positions(tensor: Tensor, dim: int) -> Tensor:
+    """Each element's index along `dim`, shaped to broadcast."""
+    shape = [length if each == dim else 1 for each, length in enumerate(tensor.shape)]
+    return ops.reshape(ops.arange(tensor.shape[dim], device=tensor.device), shape)
+
+
+def eye_(tensor: T) -> T:
+    """Fills a matrix with 1 on its diagonal, and 0 elsewhere."""
+    _require_dims("eye_", tensor, 2, 2)
+    return _fill(tensor, lambda shape, **where: ops.eye(*shape, **where))
+
+
+def dirac_(tensor: T, groups: int = 1) -> T:
+    """Makes a convolution's weight pass on as many channels of each group as it can."""
+    _require_dims("dirac_", tensor, 3, math.inf)
+    if groups < 1 or len(tensor) % groups:
+        raise ValueError(f"dirac_: {len(tensor)} channels do not divide into {groups} groups.")
+
+    def make(shape: Any, **where: Any) -> Tensor:
+        marks = [_positions(tensor, 0) % (shape[0] // groups) == _positions(tensor, 1)]
+        marks += [_positions(tensor, dim) == shape[dim] // 2 for dim in range(2, len(shape))]
+        values = ops.ones(shape, **where)
+        for mark in marks:
+            values = ops.where(mark, values, 0)
+        return values
+
+    return _fill(tensor, make)
+
+
+def orthogonal_(tensor: T, gain: float = 1.0) -> T:
+    """Makes the rows orthonormal, or else the columns, with the later dims taken as one.
+
+    Each rank factorises the whole matrix.
+    """
+    _require_dims("orthogonal_", tensor, 2, math.inf)
+    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+
+    def make(shape: Any, dtype: Any, **where: Any) -> Tensor:
+        tall = max(rows, columns), min(rows, columns)
+        q, r = ops.linalg.qr(randn(tall, dtypes.accumulator(dtype), device=tensor.device))
+        q = q * ops.where(ops.linalg.diagonal(r) < 0, -1, 1) * gain  # so that all are as likely
+        return ops.reshape(q.mT if rows < columns else q, shape)
+
+    return _fill(tensor, make) if tensor.size else tensor
+
+
+def sparse_(tensor: T, sparsity: float, std: float = 0.01) -> T:
+    """Fills a matrix with normal values, and the share `sparsity` of each column with 0."""
+    _require_dims("sparse_", tensor, 2, 2)
+
+    def make(shape: Any, dtype: Any, **where: Any) -> Tensor:
+        shuffled = ops.argsort(rand(shape, "float64", **where), 0)
+        zeroed = shuffled < math.ceil(sparsity * shape[0])
+        return ops.where(zeroed, 0, randn(shape, dtype, **where) * std)
+
+    return _fill(tensor, make)

@@ -8,13 +8,29 @@ from autodist.core.tensor import Tensor
 from autodist.nn import functional, init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
+from autodist.ops.array.random import checked_probability
+from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike
 from autodist.ops.rules import checked_shape
+from autodist.spellings.options import device_name
+
+
+def blank_parameter(*shape: int, dtype: DTypeLike | None, device: str | None) -> Parameter:
+    """A parameter of zeros."""
+    return Parameter(ops.zeros(shape, dtype, device=device_name(device)))
 
 
 def drawn_parameter(*shape: int, fan_in: int, dtype: Any, device: str | None) -> Parameter:
     """A weight or bias with PyTorch's default values."""
+    parameter = blank_parameter(*shape, dtype=dtype, device=device)
+    _redraw(fan_in, parameter)
+    return parameter
+
+
+def _redraw(fan_in: int, *parameters: Tensor | None) -> None:
     bound = max(fan_in, 1) ** -0.5
-    return init.uniform_(Parameter(ops.zeros(shape, dtype, device=device)), -bound, bound)
+    for each in parameters:
+        if each is not None:
+            init.uniform_(each, -bound, bound)
 
 
 class Linear(Module):
@@ -26,44 +42,51 @@ class Linear(Module):
         out_features: int,
         bias: bool = True,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         drawn = partial(drawn_parameter, fan_in=in_features, dtype=dtype, device=device)
         self.weight = drawn(out_features, in_features)
         self.bias = drawn(out_features) if bias else None
 
-    def forward(self, input: Any) -> Tensor:
+    def reset_parameters(self) -> None:
+        """Draws the parameters again."""
+        _redraw(self.in_features, self.weight, self.bias)
+
+    def forward(self, input: TensorLike) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
 
 
-class Embedding(Module):
-    """A table of `num_embeddings` rows. Row `padding_idx` starts as zeros and gets no gradient."""
+class Bilinear(Module):
+    """See `functional.bilinear`."""
 
     def __init__(
         self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = padding_idx
-        weight = ops.randn((num_embeddings, embedding_dim), dtype, device=device)
-        if padding_idx is not None:
-            weight[padding_idx] = 0
-        self.weight = Parameter(weight)
+        self.in1_features, self.in2_features = in1_features, in2_features
+        self.out_features = out_features
+        drawn = partial(drawn_parameter, fan_in=in1_features, dtype=dtype, device=device)
+        self.weight = drawn(out_features, in1_features, in2_features)
+        self.bias = drawn(out_features) if bias else None
 
-    def forward(self, input: Any) -> Tensor:
-        return functional.embedding(input, self.weight, self.padding_idx)
+    def reset_parameters(self) -> None:
+        """Draws the parameters again."""
+        _redraw(self.in1_features, self.weight, self.bias)
+
+    def forward(self, input1: TensorLike, input2: TensorLike) -> Tensor:
+        return functional.bilinear(input1, input2, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
+        return f"{self.in1_features}, {self.in2_features}, {self.out_features}"
 
 
 class LayerNorm(Module):
@@ -71,20 +94,27 @@ class LayerNorm(Module):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: ShapeLike,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         shape = self.normalized_shape = checked_shape("LayerNorm", normalized_shape)
-        self.eps = eps
+        self.eps, self.elementwise_affine, device = eps, elementwise_affine, device_name(device)
         scaled, shifted = elementwise_affine, elementwise_affine and bias
         self.weight = Parameter(ops.ones(shape, dtype, device=device)) if scaled else None
         self.bias = Parameter(ops.zeros(shape, dtype, device=device)) if shifted else None
 
-    def forward(self, input: Any) -> Tensor:
+    def reset_parameters(self) -> None:
+        """Sets the weight to 1 and the bias to 0."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+    def forward(self, input: TensorLike) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
@@ -96,19 +126,24 @@ class RMSNorm(Module):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: ShapeLike,
         eps: float | None = None,
         elementwise_affine: bool = True,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         shape = self.normalized_shape = checked_shape("RMSNorm", normalized_shape)
-        self.eps = eps
+        self.eps, self.elementwise_affine, device = eps, elementwise_affine, device_name(device)
         self.weight = (
             Parameter(ops.ones(shape, dtype, device=device)) if elementwise_affine else None
         )
 
-    def forward(self, input: Any) -> Tensor:
+    def reset_parameters(self) -> None:
+        """Sets the weight to 1."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+
+    def forward(self, input: TensorLike) -> Tensor:
         return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
     def extra_repr(self) -> str:
@@ -121,12 +156,15 @@ class GELU(Module):
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: TensorLike) -> Tensor:
         return functional.gelu(input, self.approximate)
 
 
 class Identity(Module):
-    """Returns its input."""
+    """Returns its input. It takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def forward(self, input: Any) -> Any:
         return input

@@ -41,6 +41,9 @@ class Members:
         return module
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in (computed := vars(self).get("_computed", ())):
+            computed[name].assign(self, name, value)  # see utils/computed.py
+            return
         replaced = isinstance(vars(self).get(name), Parameter)
         if replaced and not (value is None or isinstance(value, Parameter)):
             raise TypeError(

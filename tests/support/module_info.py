@@ -17,10 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autodist as ad
 from tests.support import layouts, samples
-
-PASS, MISSING, REFUSED, WRONG = "pass", "missing", "refused", "WRONG VALUE"
-MESHES = [[2, 0, 1], [[3, 0], [1, 2]]]
-TOLERANCE = 1e-7
+from tests.support.op_info import verdicts
+from tests.support.op_info.verdicts import EXACT, MESHES, MISSING, PASS, WRONG, Wrong
 
 
 class Verdict(NamedTuple):
@@ -30,10 +28,6 @@ class Verdict(NamedTuple):
     detail: str = ""
     passed: int = 0
     total: int = 0
-
-
-class WrongValue(Exception):
-    """A result came back, and it is not PyTorch's."""
 
 
 @cache
@@ -60,13 +54,14 @@ def check(name, *, most=None, layout_count=2, seed=0):
             build = partial(_build, name, sample.constructor_input)
             call = sample.forward_input.args, sample.forward_input.kwargs
             where = f"sample {number} ({sample.desc or 'unnamed'}, training={training})"
-            theirs = Reference(build, *call, training=training, order=order)
+            try:
+                theirs = Reference(build, *call, training=training, order=order)
+            except RuntimeError:  # PyTorch lacks some second derivatives that its table promises
+                theirs = Reference(build, *call, training=training, order=1)
             try:
                 theirs.compare((name, number, seed), layout_count)
-            except WrongValue as error:
-                failures.append((WRONG, f"{where}: {error}"))
             except Exception as error:
-                failures.append((REFUSED, f"{where}: {type(error).__name__}: {error}"))
+                failures.append((verdicts.status_of(error), f"{where}: {error!r}"))
     worst = next((each for each in failures if each[0] == WRONG), None)
     outcome = worst or (failures[0] if failures else (PASS, ""))
     return Verdict(*outcome, len(cases) - len(failures), len(cases))
@@ -103,7 +98,7 @@ def _translated(value, tensor):
     if isinstance(value, torch.nn.TransformerEncoderLayer):
         return _encoder_layer_like(value)
     if dataclasses.is_dataclass(value):
-        return getattr(ad.nn, type(value).__name__)(**_translated(vars(value), tensor))
+        return getattr(ad.nn, type(value).__name__)(**_translated(dataclasses.asdict(value), tensor))
     if callable(value) and getattr(torch.nn.functional, value.__name__, None) is value:
         return getattr(ad.nn.functional, value.__name__)
     return value
@@ -175,7 +170,7 @@ class Reference:
         self.expected = {key: y if y is None else y.numpy(force=True) for key, y in found.items()}
 
     def compare(self, label, layout_count=2):
-        """Raises WrongValue unless `build(ad.nn)` gives the same, plain and on random layouts."""
+        """Raises Wrong unless `build(ad.nn)` gives the same, plain and on random layouts."""
         self._run(None, label)
         for number in range(layout_count):
             ranks = MESHES[samples.generator(label).integers(2) - number % 2]
@@ -199,10 +194,13 @@ class Reference:
         found = _results((ad.grad, np.asarray), module, args, kwargs, self.order)
         where = f" on {[list(x.placements) for x in leaves.values()]}" if mesh else ""
         if found.keys() != self.expected.keys():
-            raise WrongValue(f"only one side has {sorted(found.keys() ^ self.expected.keys())}")
+            raise Wrong(f"only one side has {sorted(found.keys() ^ self.expected.keys())}")
         for key, y in found.items():
-            if fault := _difference(y if y is None else y.numpy(), self.expected[key]):
-                raise WrongValue(f"{key}{where} {fault}")
+            ours, theirs = y if y is None else y.numpy(), self.expected[key]
+            if ours is not None or theirs is not None:
+                ours = np.zeros_like(theirs) if ours is None else ours
+                theirs = np.zeros_like(ours) if theirs is None else theirs
+                verdicts.compare(key + where, ours, theirs, EXACT)
 
 
 def _placed(rng, array, mesh, partial):
@@ -211,13 +209,3 @@ def _placed(rng, array, mesh, partial):
     kinds = [ad.ReduceType.kRedSum] * (partial and array.dtype.kind == "f")
     placements = layouts.random_placements(rng, mesh.ndim, array.ndim, kinds)
     return layouts.place(rng, array, mesh, placements)
-
-
-def _difference(ours, theirs):
-    both = ours is not None and theirs is not None
-    if both and (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return f"is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
-    ours, theirs = np.broadcast_arrays(*(0 if x is None else x for x in (ours, theirs)))
-    close = np.isclose(ours, theirs, TOLERANCE, TOLERANCE, equal_nan=True)
-    if not close.all():
-        return f"has {ours[~close][:3]} for {theirs[~close][:3]} ({(~close).sum()} of {close.size})"

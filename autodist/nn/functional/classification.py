@@ -6,11 +6,20 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.nn.counting import counted_mean
-from autodist.nn.functional.losses import checked_reduction
 from autodist.nn.functional.precision import widened
+from autodist.nn.functional.reducing import checked_reduction
+from autodist.ops.hints import TensorLike
+from autodist.ops.nn.activations import piecewise_linear
 from autodist.ops.nn.cross_entropy import row_losses
 from autodist.ops.nn.embedding import embedding
 from autodist.ops.rules import checked_axis
+
+
+def class_axis(name: str, axis: int | None, dim: int | None) -> int | None:
+    """The classes' axis, given by either of its names."""
+    if axis is not None and dim is not None:
+        raise TypeError(f"{name}: got both axis and dim, which mean the same; give one.")
+    return dim if axis is None else axis
 
 
 def _classes_last(name: str, x: Tensor, axis: int | None, target: Tensor | None = None) -> Tensor:
@@ -26,7 +35,13 @@ def _classes_last(name: str, x: Tensor, axis: int | None, target: Tensor | None 
     return x if axis == x.ndim - 1 else ops.permute_dims(x, [*rows, axis])
 
 
-def _class_weights(name: str, weight: Any, x: Tensor) -> Tensor | None:
+def _unbatched(x: Tensor, target: Tensor) -> Tensor:
+    """The target of a lone row may be a vector of one id."""
+    return ops.reshape(target, ()) if x.ndim == 1 and target.shape == (1,) else target
+
+
+def class_weights(name: str, weight: Any, x: Tensor) -> Tensor | None:
+    """`weight`, checked to have one number for each class along the last dim of `x`."""
     if weight is None:
         return None
     if (weight := as_tensor(weight)).shape != x.shape[-1:]:
@@ -36,7 +51,7 @@ def _class_weights(name: str, weight: Any, x: Tensor) -> Tensor | None:
     return ops.astype(weight, dtypes.accumulator(x.dtype), copy=False)
 
 
-def _target_weights(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+def target_weights(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """Each target's weight, or 0 if it is ignored. Unlike `take`, this refuses negative ids."""
     ignored = target == ignore_index
     weights = embedding(ops.where(ignored, 0, target), ops.expand_dims(weight, 1))
@@ -58,14 +73,17 @@ def _reduce(losses: Tensor, reduction: str, counts: Any) -> Tensor:
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    *,
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
     axis: int | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """The loss of logits `input` against class ids, or against probabilities of its own shape.
 
@@ -78,12 +96,14 @@ def cross_entropy(
     1.386
     """
     name, x, target, share = "cross_entropy", as_tensor(input), as_tensor(target), label_smoothing
-    checked_reduction(name, reduction)
+    reduction = checked_reduction(name, reduction, size_average, reduce)
+    axis = class_axis(name, axis, dim)
     if not 0 <= share <= 1:
         raise ValueError(f"{name}: label_smoothing is {share}; it must lie between 0 and 1.")
     soft = target.shape == x.shape and dtypes.is_float(target.dtype)
+    target = target if soft else _unbatched(x, target)
     logits = _classes_last(name, x, axis, None if soft else target)
-    weight = _class_weights(name, weight, logits)
+    weight = class_weights(name, weight, logits)
     if soft:
         wanted = widened(_classes_last(name, target, axis))
         wanted = wanted * (1 - share) + share / logits.shape[-1] if share else wanted
@@ -93,7 +113,7 @@ def cross_entropy(
     if weight is None:
         counts = target != ignore_index if reduction == "mean" else None
     else:
-        counts = _target_weights(weight, target, ignore_index)
+        counts = target_weights(weight, target, ignore_index)
         losses = losses * counts
     if share:
         spread = ops.where(target == ignore_index, 0, ops.mean(_surprise(logits, weight), -1))
@@ -102,20 +122,27 @@ def cross_entropy(
 
 
 def nll_loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    *,
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
+    *,
     axis: int | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """`cross_entropy` for an `input` that holds log-probabilities already."""
     name, target = "nll_loss", as_tensor(target)
-    checked_reduction(name, reduction)
-    x = _classes_last(name, widened(input), axis, target)
-    if (weight := _class_weights(name, weight, x)) is None:
+    reduction = checked_reduction(name, reduction, size_average, reduce)
+    axis = class_axis(name, axis, dim)
+    x = widened(input)
+    target = _unbatched(x, target)
+    x = _classes_last(name, x, axis, target)
+    if (weight := class_weights(name, weight, x)) is None:
         weight = ops.ones(x.shape[-1], x.dtype, device=x.device)
-    counts, counted = _target_weights(weight, target, ignore_index), target != ignore_index
+    counts, counted = target_weights(weight, target, ignore_index), target != ignore_index
     picked = ops.take_along_axis(x, ops.expand_dims(ops.where(counted, target, 0), -1))
-    return _reduce(ops.where(counted, -ops.squeeze(picked, -1) * counts, 0), reduction, counts)
+    losses = piecewise_linear(ops.where(counted, -ops.squeeze(picked, -1) * counts, 0))
+    return _reduce(losses, reduction, counts)

@@ -1,70 +1,120 @@
 """Losses element by element. Half precision is widened, so a loss is at least float32."""
 
-from typing import Any
+import math
+import warnings
 
 from autodist import ops
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Tensor, as_tensor
+from autodist.nn.counting import counted_mean
 from autodist.nn.functional.precision import widened
+from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.ops.hints import TensorLike
+from autodist.plan.signature import broadcast_shape
+
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "gaussian_nll_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "poisson_nll_loss",
+    "smooth_l1_loss",
+]
 
 
-def checked_reduction(name: str, reduction: str, *others: str) -> str:
-    if reduction not in (known := ("mean", "sum", "none", *others)):
-        raise ValueError(f"{name}: reduction is {reduction!r}; use one of {known}.")
-    return reduction
-
-
-def _reduce(name: str, losses: Tensor, reduction: str) -> Tensor:
-    if checked_reduction(name, reduction) == "none":
-        return losses
-    return ops.mean(losses) if reduction == "mean" else ops.sum(losses)
-
-
-def _pair(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
+def _pair(name: str, input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
+    """One of the two may lack leading dims. Stretching a dim of 1 is nearly always a mistake."""
     x, y = widened(input), widened(target)
-    if x.shape != y.shape:
-        raise ValueError(
-            f"{name}: the input has shape {x.shape} and the target {y.shape}; make them equal, "
-            "with reshape or broadcast_to."
-        )
-    return x, y
+    if x.shape == y.shape:
+        return x, y
+    short, long = sorted((x.shape, y.shape), key=len)
+    shapes = f"{name}: the input has shape {x.shape} and the target {y.shape}"
+    if long[len(long) - len(short) :] != short:
+        raise ValueError(f"{shapes}; make them equal, with reshape or broadcast_to.")
+    if x.size != y.size:
+        warnings.warn(f"{shapes}, so one is repeated; make them equal.", stacklevel=3)
+    return ops.broadcast_to(x, long), ops.broadcast_to(y, long)
 
 
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The squared difference. `reduction` is "mean" over the global count, "sum" or "none"."""
+def _weighted(name: str, losses: Tensor, weight: TensorLike | None, reduction: str) -> Tensor:
+    """With `weight`, the mean divides by the weights' sum."""
+    if weight is None:
+        return reduced(losses, reduction)
+    if (weight := widened(weight)).shape != losses.shape:
+        raise ValueError(f"{name}: weight has shape {weight.shape}; give {losses.shape}.")
+    if reduction == "mean":
+        return counted_mean(ops.sum(losses * weight), weight)
+    return reduced(losses * weight, reduction)
+
+
+def mse_loss(
+    input: TensorLike,
+    target: TensorLike,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: TensorLike | None = None,
+) -> Tensor:
+    """The squared difference. `reduction` is "mean" over the global count, "sum" or "none".
+
+    In every loss, `size_average=False` is an older way to say "sum", and `reduce=False` "none".
+    """
+    reduction = checked_reduction("mse_loss", reduction, size_average, reduce)
     x, y = _pair("mse_loss", input, target)
-    return _reduce("mse_loss", ops.square(x - y), reduction)
+    return _weighted("mse_loss", ops.square(x - y), weight, reduction)
 
 
-def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def l1_loss(
+    input: TensorLike,
+    target: TensorLike,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: TensorLike | None = None,
+) -> Tensor:
     """The absolute difference."""
+    reduction = checked_reduction("l1_loss", reduction, size_average, reduce)
     x, y = _pair("l1_loss", input, target)
-    return _reduce("l1_loss", abs(x - y), reduction)
+    return _weighted("l1_loss", abs(x - y), weight, reduction)
 
 
-def _huber(name: str, input: Any, target: Any, delta: float) -> Tensor:
+def _huber(name: str, error: Tensor, delta: float) -> Tensor:
     if not delta > 0:
         raise ValueError(f"{name}: the threshold is {delta}; give a positive one.")
-    error = ops.subtract(*_pair(name, input, target))
     size = abs(error)
     near = size < delta
     # The square never sees an infinite error, whose slope times 0 would be NaN.
     return ops.where(near, 0.5 * ops.square(ops.where(near, error, 0)), delta * (size - delta / 2))
 
 
-def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    input: TensorLike,
+    target: TensorLike,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: TensorLike | None = None,
+) -> Tensor:
     """Half the squared difference up to `delta`, and linear beyond."""
-    return _reduce("huber_loss", _huber("huber_loss", input, target, delta), reduction)
+    x, y = _pair("huber_loss", input, target)
+    losses = _weighted("huber_loss", _huber("huber_loss", x - y, delta), weight, "none")
+    return reduced(losses, checked_reduction("huber_loss", reduction))
 
 
 def smooth_l1_loss(
-    input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0
+    input: TensorLike,
+    target: TensorLike,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
 ) -> Tensor:
     """`huber_loss` divided by its threshold `beta`; with 0, `l1_loss`."""
-    if beta == 0:
-        return l1_loss(input, target, reduction=reduction)
-    return _reduce(
-        "smooth_l1_loss", _huber("smooth_l1_loss", input, target, beta) / beta, reduction
-    )
+    name = "smooth_l1_loss"
+    reduction = checked_reduction(name, reduction, size_average, reduce)
+    x, y = _pair(name, input, target)
+    return reduced(_huber(name, x - y, beta) / beta if beta else abs(x - y), reduction)
 
 
 def _floored_log(x: Tensor) -> Tensor:
@@ -75,32 +125,108 @@ def _floored_log(x: Tensor) -> Tensor:
 
 
 def binary_cross_entropy(
-    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """The loss of probabilities. Logarithms stop at -100, and outside [0, 1] the loss is NaN."""
+    reduction = checked_reduction("binary_cross_entropy", reduction, size_average, reduce)
     p, y = _pair("binary_cross_entropy", input, target)
     losses = (y - 1) * _floored_log(1 - p) - y * _floored_log(p)
-    return _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * as_tensor(weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
-    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: TensorLike | None = None,
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow."""
     name = "binary_cross_entropy_with_logits"
+    reduction = checked_reduction(name, reduction, size_average, reduce)
     x, y = _pair(name, input, target)
-    positive = y if pos_weight is None else y * pos_weight
+    positive = y if pos_weight is None else ops.multiply(y, pos_weight)
     losses = positive * ops.logaddexp(-x, 0) + (1 - y) * ops.logaddexp(x, 0)
-    return _reduce(name, losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * as_tensor(weight), reduction)
 
 
-def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+def kl_div(
+    input: TensorLike,
+    target: TensorLike,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
     """`target * (log(target) - input)`, for log-probabilities `input`.
 
     The divergence per row is `reduction="batchmean"`, which divides the sum by the length of dim 0.
     """
+    reduction = checked_reduction("kl_div", reduction, size_average, reduce, also=("batchmean",))
     x, y = _pair("kl_div", input, target)
     losses = ops.exp(y) * (y - x) if log_target else y * (ops.log(ops.where(y == 0, 1, y)) - x)
-    if checked_reduction("kl_div", reduction, "batchmean") == "batchmean":
-        return ops.sum(losses) / (len(x) if x.ndim else 1)
-    return _reduce("kl_div", losses, reduction)
+    if reduction == "batchmean":
+        return ops.sum(losses) / (*as_tensor(input).shape, 1)[0]
+    return reduced(losses, reduction)
+
+
+def poisson_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The loss of counts `target` at the rate `exp(input)`, or without `log_input` at `input`.
+
+    `full` adds Stirling's approximation of `log(target!)`.
+    """
+    reduction = checked_reduction("poisson_nll_loss", reduction, size_average, reduce)
+    x, y = widened(input), widened(target)
+    losses = ops.exp(x) - y * x if log_input else x - y * ops.log(x + eps)
+    if full:
+        count = ops.where(y <= 1, 1, y)
+        stirling = count * ops.log(count) - count + 0.5 * ops.log(2 * math.pi * count)
+        losses = losses + ops.where(y <= 1, 0, stirling)
+    return reduced(losses, reduction)
+
+
+def gaussian_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    var: TensorLike,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """The loss of `target` under a normal distribution with mean `input` and variance `var`.
+
+    `var` may lack the last dim. It counts as at least `eps`, and where it is negative the loss is
+    NaN. `full` adds the constant term.
+    """
+    name, x, y = "gaussian_nll_loss", widened(input), widened(target)
+    if isinstance(var, int | float):
+        var = ops.full_like(x, var)
+    if (var := widened(var)).shape == x.shape[:-1] != x.shape:
+        var = ops.expand_dims(var, -1)
+    if var.ndim != x.ndim or broadcast_shape(name, var.shape, x.shape) != x.shape:
+        raise ValueError(
+            f"{name}: var has shape {var.shape} and the input {x.shape}; give it that shape, "
+            "perhaps with dims of 1 or without the last dim."
+        )
+    fixed = var.detach()
+    # The floor leaves the slope alone, so that a variance that is too small can still grow.
+    var = ops.where(fixed < 0, math.nan, ops.clip(fixed, eps)) + (var - fixed)
+    losses = 0.5 * (ops.log(var) + ops.square(x - y) / var)
+    losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
+    return reduced(losses, checked_reduction(name, reduction))
