@@ -34,6 +34,7 @@ for _old, _new in _RENAMED.items():
     sys.modules[f"autodist.{_old}"] = import_module(f"autodist.{_new}")
 vars(autograd)["recompute"] = recompute
 autograd.__all__.append("recompute")
+vars(nn)["stateless"] = nn
 vars(collate)["Source"] = sources.Source
 
 _ELSEWHERE_IN_NN = {

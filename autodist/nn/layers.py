@@ -8,7 +8,6 @@ from autodist.core.tensor import Tensor
 from autodist.nn import functional, init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
-from autodist.ops.array.random import checked_probability
 from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike
 from autodist.ops.rules import checked_shape
 from autodist.spellings.options import device_name

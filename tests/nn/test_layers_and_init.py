@@ -60,13 +60,18 @@ def test_a_cut_and_recomputed_network_has_pytorchs_gradients_and_running_statist
 
 def test_every_stateless_layer_has_pytorchs_defaults():
     x, y = 1 / (1 + np.exp(BATCHES[:2]))
-    for name, kind in vars(nn.stateless).items():
-        if hasattr(kind, "_function") and name not in ("NLLLoss", "KLDivLoss"):
-            args = [2] if "Pool" in name else [1] if "Softmax" in name else []
-            inputs = [x, y] if "Loss" in name else [x * 8 - 4]
-            expected = getattr(torch.nn, name)(*args)(*map(torch.tensor, inputs))
-            actual = getattr(nn, name)(*args)(*inputs)
-            np.testing.assert_allclose(actual.numpy(), expected, 1e-4, 1e-6, err_msg=name)
+    names = (
+        "ELU GLU SELU AdaptiveAvgPool2d AdaptiveMaxPool2d AvgPool2d MaxPool2d Hardsigmoid "
+        "Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax Mish ReLU ReLU6 SiLU Sigmoid Softmax "
+        "Softplus Tanh BCELoss BCEWithLogitsLoss CrossEntropyLoss HuberLoss L1Loss MSELoss "
+        "SmoothL1Loss"
+    )
+    for name in names.split():
+        args = [2] if "Pool" in name else [1] if "Softmax" in name else []
+        inputs = [x, y] if "Loss" in name else [x * 8 - 4]
+        expected = getattr(torch.nn, name)(*args)(*map(torch.tensor, inputs))
+        actual = getattr(nn, name)(*args)(*inputs)
+        np.testing.assert_allclose(actual.numpy(), expected, 1e-4, 1e-6, err_msg=name)
     assert repr(nn.MaxPool2d(2, padding=1)) == "MaxPool2d(kernel_size=2, stride=2, padding=1)"
 
 

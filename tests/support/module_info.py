@@ -98,7 +98,9 @@ def _translated(value, tensor):
     if isinstance(value, torch.nn.TransformerEncoderLayer):
         return _encoder_layer_like(value)
     if dataclasses.is_dataclass(value):
-        return getattr(ad.nn, type(value).__name__)(**_translated(dataclasses.asdict(value), tensor))
+        return getattr(ad.nn, type(value).__name__)(
+            **_translated(dataclasses.asdict(value), tensor)
+        )
     if callable(value) and getattr(torch.nn.functional, value.__name__, None) is value:
         return getattr(ad.nn.functional, value.__name__)
     return value
