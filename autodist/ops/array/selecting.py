@@ -8,11 +8,11 @@ import numpy as np
 from autodist.core.tensor import Tensor, as_tensor, from_host
 from autodist.layout import dtypes
 from autodist.layout.placement import Replicate
-from autodist.ops.array.creation import ones_like
+from autodist.ops.array.creation import empty, ones_like
 from autodist.ops.array.elementwise import astype
 from autodist.ops.array.lookup import scatter_into
-from autodist.ops.distributed.placing import laid_as, shard_tensor
-from autodist.ops.hints import TensorLike
+from autodist.ops.distributed.placing import laid_as, move_to, shard_tensor
+from autodist.ops.hints import TensorLike, Where
 from autodist.ops.rules import WHOLE, checked_int
 
 
@@ -38,6 +38,19 @@ def beside(x: Tensor, array: np.ndarray) -> Tensor:
     if (mesh := x.process_mesh) is None:
         return from_host(array, None, x.device)
     return shard_tensor(array, mesh, [Replicate()] * mesh.ndim)
+
+
+def laid_like(x: Tensor, array: np.ndarray) -> Tensor:
+    """Host data of the shape of `x`, cut as that is."""
+    return laid_as(beside(x, array), x._spec.reduced.but(dtype=array.dtype))
+
+
+def placed_as(x: Tensor, where: Where) -> Tensor:
+    """A plain tensor's value, where a creation function's keywords put it."""
+    like = empty(x.shape, x.dtype, **where | {"stop_gradient": True})
+    x = move_to(x, like._spec)
+    x.stop_gradient = where.get("stop_gradient", True)
+    return x
 
 
 def true_positions(mask: Tensor) -> tuple[Tensor, ...]:

@@ -118,7 +118,7 @@ _sort = Op(
 """The first `count` elements in order, and their indices; with `apart`, those of each part."""
 
 
-def _sorted(name: str, x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+def sorted_with_indices(name: str, x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     x = as_tensor(x)
     ORDERED.require(name, x.dtype)
     axis = checked_axis(name, axis, x.shape)
@@ -129,14 +129,14 @@ def sort(
     x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """`x` in order along `axis`."""
-    return _sorted("sort", x, axis, descending)[0]
+    return sorted_with_indices("sort", x, axis, descending)[0]
 
 
 def argsort(
     x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """The indices that put `x` in order along `axis`. Equal elements always keep their order."""
-    return _sorted("argsort", x, axis, descending)[1]
+    return sorted_with_indices("argsort", x, axis, descending)[1]
 
 
 def topk(x: TensorLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:

@@ -6,9 +6,10 @@ from autodist.backend.base import Array, Frame
 from autodist.core.op import ADDITIVE, Draw, Sample
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.ops.array.creation import arange, create, source
+from autodist.ops.array.elementwise import where as choose
 from autodist.ops.array.lookup import gather
-from autodist.ops.array.shape import as_view
-from autodist.ops.array.slicing import take_ranges
+from autodist.ops.array.shape import as_view, expand_dims
+from autodist.ops.array.slicing import put_ranges, take_ranges
 from autodist.ops.hints import DTypeLike, TensorLike, Where
 from autodist.ops.rules import checked_int, elementwise
 
@@ -79,3 +80,25 @@ def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
         x = take_ranges(x, ranges=(*map(range, x.shape[:-2]), rows[:count], columns[:count]))
     pattern = (None, 0) if x._spec.layout.dims[-1] and not x._spec.layout.dims[-2] else (0, None)
     return as_view(gather(x, arange(count, device=x.device), axis=x.ndim - 2, pattern=pattern))
+
+
+def on_diagonal(values: Tensor, rows: int, columns: int, offset: int, rest: Any) -> Tensor:
+    """Matrices with `values` on their `offset`-th diagonal, and `rest` elsewhere."""
+    first, shape = min(max(-offset, 0), rows), (*values.shape[:-1], rows)
+    if shape != values.shape:
+        ranges = (*map(range, shape[:-1]), range(first, first + values.shape[-1]))
+        values = put_ranges(values, ranges=ranges, shape=shape)
+    mask = eye(rows, columns, offset, bool, device=values.device)
+    return choose(mask, expand_dims(values, -1), rest)
+
+
+def with_diagonal(x: Tensor, values: Tensor, offset: int) -> Tensor:
+    """`x` with `values` on the `offset`-th diagonal of each matrix."""
+    *batch, rows, columns = x.shape
+    count = max(min(rows - max(-offset, 0), columns - max(offset, 0)), 0)
+    if values.shape != (*batch, count):
+        raise ValueError(
+            f"values of shape {values.shape} do not fit diagonal {offset} of shape {x.shape}; "
+            f"expected {(*batch, count)}."
+        )
+    return on_diagonal(values, rows, columns, offset, x)

@@ -1,4 +1,4 @@
-"""Factorizations of matrices with no special form: by elimination, and into eigenvectors."""
+"""Ops on matrices of no special form: elimination, eigenvectors and the exponential."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
+from autodist.ops.array.creation import zeros_like
 from autodist.ops.array.lookup import take_along_axis
 from autodist.ops.array.shape import concat
 from autodist.ops.array.sorting import argsort
@@ -144,3 +145,36 @@ first_indefinite = batched(
     samples=(Sample(Draw((5, 3, 3), -1, 3)),),
 )
 """The size of the first leading block that is not positive definite, or 0 if all are."""
+
+
+def _exp_kernel(xp: Any, x: Array) -> Array:
+    """Each matrix is halved until its norm is below 1, where 18 terms of the series do, and the
+    sum is then squared as often."""
+    if not x.size:
+        return x
+    a = x.astype(dtypes.promote([x.dtype, dtypes.float64]))
+    norm = abs(a).sum(-1, keepdims=True).max(-2, keepdims=True)
+    halvings = xp.where(xp.isfinite(norm), xp.ceil(xp.log2(xp.maximum(norm, 1))), 0)
+    a, identity = a * 0.5**halvings, xp.eye(x.shape[-1])
+    total = identity
+    for term in range(18, 0, -1):
+        total = identity + a @ total / term
+    for done in range(int(halvings.max())):
+        total = xp.where(done < halvings, total @ total, total)
+    return total
+
+
+def _exp_vjp(g: Tensor, x: Tensor) -> Tensor:
+    """The derivative in a direction is a corner of the exponential of a block triangle."""
+    n = x.shape[-1]
+    halves = [concat(pair, axis=-1) for pair in ([x.mT, g], [zeros_like(x), x.mT])]
+    return matrix_exp(concat(halves, axis=-2))[..., :n, n:]
+
+
+matrix_exp = batched(
+    "matrix_exp",
+    lambda n: [(n, n)],
+    kernel=_exp_kernel,
+    vjp={"x": _exp_vjp},
+    samples=(Sample(_SQUARE),),
+)
