@@ -10,12 +10,17 @@ from autodist.ops.hints import DTypeLike
 from autodist.ops.hints import Number
 from autodist.ops.hints import ShapeLike
 from autodist.ops.hints import TensorLike
+from autodist.ops.linalg.functions import QRResult
+from autodist.ops.linalg.functions import SlogdetResult
 from autodist.spellings.arguments import ValuesAndIndices
 from autodist.spellings.elementwise import Parts
 from autodist.spellings.facts import Count
 from autodist.spellings.facts import Device
+from autodist.spellings.linalg_older import SolutionAndCoefficients
+from autodist.spellings.linalg_older import USV
 from autodist.spellings.options import Options
 from autodist.spellings.reductions import Extremes
+from autodist.spellings.sampling_streams import Generator
 from collections.abc import Iterator
 from collections.abc import Sequence
 from types import ModuleType
@@ -110,6 +115,10 @@ class Methods:
         """`input + alpha * other`."""
     def add_(self, other: TensorLike, *, alpha: Number = 1) -> Tensor:
         """`add`, in place."""
+    def addbmm(self, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`baddbmm`, with the products summed over the batch."""
+    def addbmm_(self, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`addbmm`, in place."""
     def addcdiv(self, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
         """`input + value * tensor1 / tensor2`."""
     def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
@@ -118,6 +127,18 @@ class Methods:
         """`input + value * tensor1 * tensor2`."""
     def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
         """`addcmul`, in place."""
+    def addmm(self, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`beta * input + alpha * mm(mat1, mat2)`."""
+    def addmm_(self, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`addmm`, in place."""
+    def addmv(self, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`beta * input + alpha * mv(mat, vec)`."""
+    def addmv_(self, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`addmv`, in place."""
+    def addr(self, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`beta * input + alpha * outer(vec1, vec2)`."""
+    def addr_(self, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`addr`, in place."""
     def adjoint(self) -> Tensor:
         """The conjugate, with the last two dims swapped."""
     @overload
@@ -182,6 +203,10 @@ class Methods:
     @overload
     def argmin(self, /, dim: Axes | None = None, keepdim: builtins.bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
         """The global index of the smallest element along `axis`; of several, the lowest."""
+    def argsort(self, dim: builtins.int = -1, descending: builtins.bool = False, *, stable: builtins.bool = False) -> Tensor:
+        """The indices that put `input` in order along `dim`."""
+    def argwhere(self) -> Tensor:
+        """The index of each element that is not zero, one to a row. The values are read back."""
     def as_strided(self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None) -> Tensor:
         """A copy of the elements that these strides reach in `input`, laid out row by row."""
     def asin(self) -> Tensor:
@@ -208,8 +233,18 @@ class Methods:
         """`atanh`, in place."""
     def backward(self, grad: TensorLike | None = None, retain_graph: builtins.bool | None = False, create_graph: builtins.bool = False, inputs: Tensor | Sequence[Tensor] | None = None, *, gradient: TensorLike | None = None) -> None:
         """Adds the gradient of this tensor to the `grad` of every leaf, or only to that of `inputs`."""
+    def baddbmm(self, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`beta * input + alpha * bmm(batch1, batch2)`."""
+    def baddbmm_(self, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`baddbmm`, in place."""
+    def bernoulli(self, p: builtins.float | None = None, *, generator: Generator | None = None) -> Tensor:
+        """1 with the probability in `input`, or with `p` if that is given, and otherwise 0."""
+    def bernoulli_(self, p: Tensor | builtins.float = 0.5, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with 1 with probability `p`, and otherwise 0."""
     def bfloat16(self, memory_format: str | None = None) -> Tensor:
         """This tensor as bfloat16; itself if it is so already."""
+    def bincount(self, weights: Tensor | None = None, minlength: builtins.int = 0) -> Tensor:
+        """How often each of 0, 1, ... occurs in a vector, or the sum of its `weights`."""
     def bitwise_and(self, other: TensorLike) -> Tensor:
         """`input & other`, element by element, with broadcasting."""
     def bitwise_and_(self, other: TensorLike) -> Tensor:
@@ -234,12 +269,16 @@ class Methods:
         """`input ^ other`, element by element, with broadcasting."""
     def bitwise_xor_(self, other: TensorLike) -> Tensor:
         """`bitwise_xor`, in place."""
+    def bmm(self, mat2: Tensor) -> Tensor:
+        """The products of two equally long batches of matrices."""
     def bool(self, memory_format: str | None = None) -> Tensor:
         """This tensor as bool; itself if it is so already."""
     def broadcast_to(self, size: ShapeLike) -> Tensor:
         """A view stretched to `size`."""
     def byte(self, memory_format: str | None = None) -> Tensor:
         """This tensor as uint8; itself if it is so already."""
+    def cauchy_(self, median: builtins.float = 0.0, sigma: builtins.float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with Cauchy values of half-width `sigma`."""
     def cdouble(self, memory_format: str | None = None) -> Tensor:
         """This tensor as complex128; itself if it is so already."""
     def ceil(self) -> Tensor:
@@ -250,6 +289,12 @@ class Methods:
         """This tensor as complex64; itself if it is so already."""
     def char(self, memory_format: str | None = None) -> Tensor:
         """This tensor as int8; itself if it is so already."""
+    def cholesky(self, upper: builtins.bool = False) -> Tensor:
+        """The lower, or upper, triangular factor of each positive definite matrix."""
+    def cholesky_inverse(self, upper: builtins.bool = False) -> Tensor:
+        """The inverse of the matrix whose Cholesky factor this is."""
+    def cholesky_solve(self, input2: Tensor, upper: builtins.bool = False) -> Tensor:
+        """Solves for the right-hand sides `input`, given the matrix's Cholesky factor `input2`."""
     def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
         """At most `chunks` views along `dim`, all of one length but the last."""
     def clamp(self, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
@@ -300,6 +345,8 @@ class Methods:
         """The covariances of rows. `fweights` counts each column, and `aweights` weighs it."""
     def cpu(self, memory_format: str | None = None) -> Tensor:
         """This tensor in the host's memory, in the same layout."""
+    def cross(self, other: Tensor, dim: builtins.int | None = None) -> Tensor:
+        """The cross product along `dim`, by default the first of length 3."""
     def cuda(self, device: str | builtins.int | None = None, non_blocking: builtins.bool = False) -> Tensor:
         """This tensor on each rank's GPU, in the same layout."""
     def cummax(self, dim: builtins.int) -> ValuesAndIndices:
@@ -318,6 +365,8 @@ class Methods:
         """Degrees as radians, element by element."""
     def deg2rad_(self) -> Tensor:
         """`deg2rad`, in place."""
+    def det(self) -> Tensor:
+        """`linalg.det`."""
     def detach(self) -> Tensor:
         """The same value, cut off from the tape."""
     def detach_(self) -> Tensor:
@@ -325,6 +374,16 @@ class Methods:
     @property
     def device(self) -> Device:
         """One of "cpu", "cuda" and "meta"."""
+    def diag(self, diagonal: builtins.int = 0) -> Tensor:
+        """A matrix with this vector on the given diagonal, or that diagonal of this matrix."""
+    def diag_embed(self, offset: builtins.int = 0, dim1: builtins.int = -2, dim2: builtins.int = -1) -> Tensor:
+        """Square matrices across `dim1` and `dim2`, with the last dim of `input` on a diagonal."""
+    def diagflat(self, offset: builtins.int = 0) -> Tensor:
+        """A matrix with `input`, flattened, on a diagonal."""
+    def diagonal(self, offset: builtins.int = 0, dim1: builtins.int = 0, dim2: builtins.int = 1) -> Tensor:
+        """A view of the diagonals across `dim1` and `dim2`, which become one last dim."""
+    def diagonal_scatter(self, src: Tensor, offset: builtins.int = 0, dim1: builtins.int = 0, dim2: builtins.int = 1) -> Tensor:
+        """`input` with `src` where `diagonal` reads."""
     def diff(self, n: builtins.int = 1, dim: builtins.int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
         """The `n`-th differences of neighbours along `dim`, once the two ends are joined on."""
     def digamma(self) -> Tensor:
@@ -333,6 +392,8 @@ class Methods:
         """`digamma`, in place."""
     def dim(self) -> builtins.int:
         """The number of dims."""
+    def dist(self, other: Tensor, p: builtins.float = 2) -> Tensor:
+        """The `p`-norm of `input - other`."""
     def div(self, other: TensorLike, *, rounding_mode: Literal['trunc', 'floor'] | None = None) -> Tensor:
         """`input / other`, rounded towards 0 with "trunc" and down with "floor"."""
     def div_(self, other: TensorLike, *, rounding_mode: Literal['trunc', 'floor'] | None = None) -> Tensor:
@@ -341,6 +402,8 @@ class Methods:
         """`input / other`, rounded towards 0 with "trunc" and down with "floor"."""
     def divide_(self, other: TensorLike, *, rounding_mode: Literal['trunc', 'floor'] | None = None) -> Tensor:
         """`div`, in place."""
+    def dot(self, tensor: Tensor) -> Tensor:
+        """The sum of the products of two vectors."""
     def double(self, memory_format: str | None = None) -> Tensor:
         """This tensor as float64; itself if it is so already."""
     def dsplit(self, indices_or_sections: Axes) -> tuple[Tensor, ...]:
@@ -381,8 +444,12 @@ class Methods:
         """`exp(input) - 1`, accurate near 0, element by element."""
     def expm1_(self) -> Tensor:
         """`expm1`, in place."""
+    def exponential_(self, lambd: builtins.float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with exponential values of rate `lambd`."""
     def fill_(self, value: Number | Tensor) -> Tensor:
         """Writes `value` everywhere."""
+    def fill_diagonal_(self, fill_value: Number, wrap: builtins.bool = False) -> Tensor:
+        """Fills the elements whose indices are all equal. With `wrap`, the diagonal of a tall matrix"""
     def fix(self) -> Tensor:
         """Rounds towards 0, element by element."""
     def fix_(self) -> Tensor:
@@ -423,6 +490,8 @@ class Methods:
         """`frac`, in place."""
     def frexp(self) -> Parts:
         """A mantissa of magnitude in [0.5, 1) and an int32 exponent of 2, whose product is `input`."""
+    def gather(self, dim: builtins.int, index: Tensor, *, sparse_grad: builtins.bool = False) -> Tensor:
+        """For `dim=0`, `out[i, j] = input[index[i, j], j]`. Any dim may stay cut."""
     def gcd(self, other: TensorLike) -> Tensor:
         """The greatest common divisor, element by element, with broadcasting."""
     def gcd_(self, other: TensorLike) -> Tensor:
@@ -431,6 +500,10 @@ class Methods:
         """`input >= other`, element by element, with broadcasting."""
     def ge_(self, other: TensorLike) -> Tensor:
         """`ge`, in place."""
+    def geometric_(self, p: builtins.float, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with the number of trials up to a first success of probability `p`."""
+    def ger(self, vec2: Tensor) -> Tensor:
+        """Each element of one vector times each of another."""
     @property
     def grad_fn(self) -> object | None:
         """The tape's record of the op that made this tensor, or None for a leaf."""
@@ -452,6 +525,8 @@ class Methods:
         """0 below zero, 1 above it, and `values` at it."""
     def heaviside_(self, values: Tensor) -> Tensor:
         """`heaviside`, in place."""
+    def histc(self, bins: builtins.int = 100, min: builtins.float = 0, max: builtins.float = 0) -> Tensor:
+        """The counts in equal bins from `min` to `max`, or if those are equal, over all the values."""
     def hsplit(self, indices_or_sections: Axes) -> tuple[Tensor, ...]:
         """`tensor_split` along dim 1, or dim 0 of a vector. Sections must be equal."""
     def hypot(self, other: TensorLike) -> Tensor:
@@ -465,8 +540,34 @@ class Methods:
     @property
     def imag(self) -> Tensor:
         """The imaginary part of a complex tensor."""
+    def index_add(self, dim: builtins.int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+        """`input` with `alpha` times each slice of `source` added at its `index` along `dim`."""
+    def index_add_(self, dim: builtins.int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+        """`index_add`, in place."""
+    def index_copy(self, dim: builtins.int, index: Tensor, source: Tensor) -> Tensor:
+        """`input` with each slice of `source` at its `index` along `dim`."""
+    def index_copy_(self, dim: builtins.int, index: Tensor, source: Tensor) -> Tensor:
+        """`index_copy`, in place."""
+    def index_fill(self, dim: builtins.int, index: Tensor, value: Number | Tensor) -> Tensor:
+        """`input` with `value` throughout the slices at `index` along `dim`."""
+    def index_fill_(self, dim: builtins.int, index: Tensor, value: Number | Tensor) -> Tensor:
+        """`index_fill`, in place."""
+    def index_put(self, indices: Sequence[Tensor], values: Tensor, accumulate: builtins.bool = False) -> Tensor:
+        """`input` after `input[indices] = values`; with `accumulate`, every value is added."""
+    def index_put_(self, indices: Sequence[Tensor], values: Tensor, accumulate: builtins.bool = False) -> Tensor:
+        """`index_put`, in place."""
+    def index_reduce(self, dim: builtins.int, index: Tensor, source: Tensor, reduce: Literal['sum', 'prod', 'mean', 'amax', 'amin'], *, include_self: builtins.bool = True) -> Tensor:
+        """`index_add` with another reduction; with `include_self`, the old values take part."""
+    def index_reduce_(self, dim: builtins.int, index: Tensor, source: Tensor, reduce: Literal['sum', 'prod', 'mean', 'amax', 'amin'], *, include_self: builtins.bool = True) -> Tensor:
+        """`index_reduce`, in place."""
+    def index_select(self, dim: builtins.int, index: Tensor) -> Tensor:
+        """The slices of `input` at the positions `index` along `dim`."""
+    def inner(self, other: Tensor) -> Tensor:
+        """Contracts the last dims. A 0-d tensor just multiplies."""
     def int(self, memory_format: str | None = None) -> Tensor:
         """This tensor as int32; itself if it is so already."""
+    def inverse(self) -> Tensor:
+        """`linalg.inv`."""
     def is_complex(self) -> builtins.bool:
         """Whether the dtype is complex."""
     def is_contiguous(self, memory_format: str | None = None) -> builtins.bool:
@@ -507,6 +608,10 @@ class Methods:
     @property
     def itemsize(self) -> builtins.int:
         """The bytes in one element."""
+    def kron(self, other: Tensor) -> Tensor:
+        """The Kronecker product: a block for each element of `input`, which scales `other`."""
+    def kthvalue(self, k: builtins.int, dim: builtins.int = -1, keepdim: builtins.bool = False) -> ValuesAndIndices:
+        """The `k`-th smallest element along `dim`, counting from 1, and its index."""
     @property
     def layout(self) -> str:
         """Always `torch.strided`. How a tensor lies on its mesh is in `placements`."""
@@ -554,6 +659,8 @@ class Methods:
         """`log2`, in place."""
     def log_(self) -> Tensor:
         """`log`, in place."""
+    def log_normal_(self, mean: builtins.float = 1.0, std: builtins.float = 2.0, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with values whose logarithms are normal, with this `mean` and `std`."""
     def log_softmax(self, dim: builtins.int, dtype: DTypeLike | None = None) -> Tensor:
         """The logarithm of `softmax`, without overflow."""
     def logaddexp(self, other: TensorLike) -> Tensor:
@@ -562,6 +669,8 @@ class Methods:
         """`log2(2**input + 2**other)`, element by element, with broadcasting."""
     def logcumsumexp(self, dim: builtins.int) -> Tensor:
         """`log(cumsum(exp(input)))` along `dim`, without overflow."""
+    def logdet(self) -> Tensor:
+        """The logarithm of the determinant; NaN where a real one is negative."""
     def logical_and(self, other: TensorLike) -> Tensor:
         """Whether both are true, element by element, with broadcasting."""
     def logical_and_(self, other: TensorLike) -> Tensor:
@@ -590,12 +699,32 @@ class Methods:
         """`input < other`, element by element, with broadcasting."""
     def lt_(self, other: TensorLike) -> Tensor:
         """`lt`, in place."""
+    def lu(self, pivot: builtins.bool = True, get_infos: builtins.bool = False) -> tuple[Tensor, ...]:
+        """`linalg.lu_factor`, or with `get_infos`, `linalg.lu_factor_ex`."""
+    def lu_solve(self, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
+        """`linalg.lu_solve` for the right-hand sides `input`."""
     @property
     def mH(self) -> Tensor:
         """The conjugate, with the last two dims swapped."""
     @property
     def mT(self, /) -> Tensor:
         """`x` with its last two dims swapped."""
+    def masked_fill(self, mask: Tensor, value: Number | Tensor) -> Tensor:
+        """`input` with `value` wherever `mask` is true."""
+    def masked_fill_(self, mask: Tensor, value: Number | Tensor) -> Tensor:
+        """`masked_fill`, in place."""
+    def masked_scatter(self, mask: Tensor, source: Tensor) -> Tensor:
+        """`input` with the elements of `source`, in order, wherever `mask` is true."""
+    def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor:
+        """`masked_scatter`, in place."""
+    def masked_select(self, mask: Tensor) -> Tensor:
+        """The elements where `mask` is true, as a vector. The mask is read back."""
+    def matmul(self, other: Tensor) -> Tensor:
+        """The matrix product, broadcast over leading dims."""
+    def matrix_exp(self) -> Tensor:
+        """`linalg.matrix_exp`."""
+    def matrix_power(self, n: builtins.int) -> Tensor:
+        """`linalg.matrix_power`."""
     @overload
     def max(self, /, *, dim: builtins.int, keepdim: builtins.bool = False) -> ValuesAndIndices:
         """The largest element over `axis`. Ties share the gradient evenly."""
@@ -617,6 +746,12 @@ class Methods:
     def mean(self, /, dim: Axes | None = None, keepdim: builtins.bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
         """The sum over `axis`, divided by the global count."""
     @overload
+    def median(self) -> Tensor:
+        """The middle element, or the lower of two. Along a `dim` it comes with its index."""
+    @overload
+    def median(self, dim: builtins.int, keepdim: builtins.bool = False) -> ValuesAndIndices:
+        """The middle element, or the lower of two. Along a `dim` it comes with its index."""
+    @overload
     def min(self, /, *, dim: builtins.int, keepdim: builtins.bool = False) -> ValuesAndIndices:
         """The smallest element over `axis`. Ties share the gradient evenly."""
     @overload
@@ -630,18 +765,28 @@ class Methods:
         """The smallest element over `axis`. Ties share the gradient evenly."""
     def minimum(self, other: TensorLike) -> Tensor:
         """The smaller, element by element, with broadcasting."""
+    def mm(self, mat2: Tensor) -> Tensor:
+        """The product of two matrices."""
+    def mode(self, dim: builtins.int = -1, keepdim: builtins.bool = False) -> ValuesAndIndices:
+        """The most frequent value along `dim`, or the least of several, and its last index."""
     def moveaxis(self, source: Axes, destination: Axes) -> Tensor:
         """A view with the dims at `source` moved to `destination`, the others keeping their order."""
     def movedim(self, source: Axes, destination: Axes) -> Tensor:
         """A view with the dims at `source` moved to `destination`, the others keeping their order."""
+    def msort(self) -> Tensor:
+        """`input` in order along its first dim."""
     def mul(self, other: TensorLike) -> Tensor:
         """`input * other`, element by element, with broadcasting."""
     def mul_(self, other: TensorLike) -> Tensor:
         """`mul`, in place."""
+    def multinomial(self, num_samples: builtins.int, replacement: builtins.bool = False, *, generator: Generator | None = None) -> Tensor:
+        """Indices drawn from each row of weights, which need not add up to 1."""
     def multiply(self, other: TensorLike) -> Tensor:
         """`input * other`, element by element, with broadcasting."""
     def multiply_(self, other: TensorLike) -> Tensor:
         """`mul`, in place."""
+    def mv(self, vec: Tensor) -> Tensor:
+        """The product of a matrix and a vector."""
     def mvlgamma(self, p: builtins.int) -> Tensor:
         """The logarithm of the gamma function of dimension `p`."""
     def mvlgamma_(self, p: builtins.int) -> Tensor:
@@ -652,6 +797,14 @@ class Methods:
         """`nan_to_num`, in place."""
     def nanmean(self, dim: Axes | None = None, keepdim: builtins.bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
         """The mean of the elements that are not NaN."""
+    @overload
+    def nanmedian(self) -> Tensor:
+        """`median` of the elements that are not NaN."""
+    @overload
+    def nanmedian(self, dim: builtins.int, keepdim: builtins.bool = False) -> ValuesAndIndices:
+        """`median` of the elements that are not NaN."""
+    def nanquantile(self, q: Tensor | builtins.float, dim: builtins.int | None = None, keepdim: builtins.bool = False, *, interpolation: Literal['linear', 'lower', 'higher', 'nearest', 'midpoint'] = 'linear') -> Tensor:
+        """`quantile` of the elements that are not NaN."""
     def nansum(self, dim: Axes | None = None, keepdim: builtins.bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
         """`sum`, with NaNs counted as 0."""
     def narrow(self, dim: builtins.int, start: SupportsIndex, length: builtins.int) -> Tensor:
@@ -693,16 +846,34 @@ class Methods:
         """The next float towards `other`, element by element, with broadcasting."""
     def nextafter_(self, other: TensorLike) -> Tensor:
         """`nextafter`, in place."""
+    @overload
+    def nonzero(self, *, as_tuple: Literal[False] = False) -> Tensor:
+        """`argwhere`, or with `as_tuple`, a vector of indices for each dim."""
+    @overload
+    def nonzero(self, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]:
+        """`argwhere`, or with `as_tuple`, a vector of indices for each dim."""
+    def nonzero_static(self, *, size: builtins.int, fill_value: builtins.int = -1) -> Tensor:
+        """The first `size` rows of `nonzero`, padded with `fill_value`. Nothing is read back."""
+    def norm(self, p: builtins.float | Literal['fro', 'nuc'] | None = 'fro', dim: Axes | None = None, keepdim: builtins.bool = False, dtype: DTypeLike | None = None) -> Tensor:
+        """The vector `p`-norm over `dim`, by default over all; "fro" is 2, and "nuc" a matrix's."""
+    def normal_(self, mean: builtins.float = 0.0, std: builtins.float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with normal values."""
     def not_equal(self, other: TensorLike) -> Tensor:
         """`input != other`, element by element, with broadcasting."""
     def not_equal_(self, other: TensorLike) -> Tensor:
         """`ne`, in place."""
     def numel(self) -> builtins.int:
         """The global number of elements."""
+    def orgqr(self, input2: Tensor) -> Tensor:
+        """`linalg.householder_product`."""
+    def outer(self, vec2: Tensor) -> Tensor:
+        """Each element of one vector times each of another."""
     def permute(self, *order: Axes, dims: Sequence[builtins.int] | None = None) -> Tensor:
         """A view with the dims in another order, given as a tuple or one by one."""
     def pin_memory(self) -> Tensor:
         """The tensor itself, since conjugates and negations are never put off."""
+    def pinverse(self, rcond: builtins.float = 1e-15) -> Tensor:
+        """`linalg.pinv`."""
     def polygamma(self, n: builtins.int) -> Tensor:
         """The `n`-th derivative of `digamma`."""
     def polygamma_(self, n: builtins.int) -> Tensor:
@@ -719,10 +890,20 @@ class Methods:
     @overload
     def prod(self, /, dim: Axes | None = None, keepdim: builtins.bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
         """The product over `axis`, by default over all."""
+    def put(self, index: Tensor, source: Tensor, accumulate: builtins.bool = False) -> Tensor:
+        """`index_put` into `input` flattened."""
+    def put_(self, index: Tensor, source: Tensor, accumulate: builtins.bool = False) -> Tensor:
+        """`put`, in place."""
+    def qr(self, some: builtins.bool = True) -> QRResult:
+        """`linalg.qr`. Without `some`, Q is square."""
+    def quantile(self, q: Tensor | builtins.float, dim: builtins.int | None = None, keepdim: builtins.bool = False, *, interpolation: Literal['linear', 'lower', 'higher', 'nearest', 'midpoint'] = 'linear') -> Tensor:
+        """The `q`-th quantile along `dim`, or of all elements. A vector `q` adds a first dim."""
     def rad2deg(self) -> Tensor:
         """Radians as degrees, element by element."""
     def rad2deg_(self) -> Tensor:
         """`rad2deg`, in place."""
+    def random_(self, low: builtins.int | None = None, to: builtins.int | None = None, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with integers in [low, to). One bound alone is the upper one; with none,"""
     def ravel(self) -> Tensor:
         """A view with one dim."""
     @property
@@ -740,8 +921,14 @@ class Methods:
         """`input % other`, element by element, with broadcasting."""
     def remainder_(self, other: TensorLike) -> Tensor:
         """`remainder`, in place."""
+    def renorm(self, p: builtins.float, dim: builtins.int, maxnorm: builtins.float) -> Tensor:
+        """`input` with each slice along `dim` scaled down to a `p`-norm of at most `maxnorm`."""
+    def renorm_(self, p: builtins.float, dim: builtins.int, maxnorm: builtins.float) -> Tensor:
+        """`renorm`, in place."""
     def repeat(self, *counts: ShapeLike, repeats: ShapeLike | None = None) -> Tensor:
         """Copies of `input` side by side, with a count for every dim."""
+    def repeat_interleave(self, repeats: Tensor | builtins.int | None = None, dim: builtins.int | None = None, *, output_size: builtins.int | None = None) -> Tensor:
+        """Each element `repeats` times along `dim`, or flattened. A tensor of counts is read back,"""
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""
     def reshape(self, *lengths: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
@@ -766,8 +953,22 @@ class Methods:
         """`1 / sqrt(input)`, element by element."""
     def rsqrt_(self) -> Tensor:
         """`rsqrt`, in place."""
+    def scatter(self, dim: builtins.int, index: Tensor, src: Number | Tensor | None = None, *, value: Number | None = None, reduce: Literal['add', 'multiply'] | None = None) -> Tensor:
+        """For `dim=0`, `out[index[i, j], j] = src[i, j]`. Of writes to one element, the last stands."""
+    def scatter_(self, dim: builtins.int, index: Tensor, src: Number | Tensor | None = None, *, value: Number | None = None, reduce: Literal['add', 'multiply'] | None = None) -> Tensor:
+        """`scatter`, in place."""
+    def scatter_add(self, dim: builtins.int, index: Tensor, src: Tensor) -> Tensor:
+        """For `dim=0`, `out[index[i, j], j] += src[i, j]`."""
+    def scatter_add_(self, dim: builtins.int, index: Tensor, src: Tensor) -> Tensor:
+        """`scatter_add`, in place."""
+    def scatter_reduce(self, dim: builtins.int, index: Tensor, src: Tensor, reduce: Literal['sum', 'prod', 'mean', 'amax', 'amin'], *, include_self: builtins.bool = True) -> Tensor:
+        """`scatter`, reducing what lands on each element; with `include_self`, its old value too."""
+    def scatter_reduce_(self, dim: builtins.int, index: Tensor, src: Tensor, reduce: Literal['sum', 'prod', 'mean', 'amax', 'amin'], *, include_self: builtins.bool = True) -> Tensor:
+        """`scatter_reduce`, in place."""
     def select(self, dim: builtins.int, index: SupportsIndex) -> Tensor:
         """A view of the slice at `index` along `dim`, without that dim."""
+    def select_scatter(self, src: Tensor, dim: builtins.int, index: builtins.int) -> Tensor:
+        """`input` with `src` at `index` along `dim`."""
     def sgn(self) -> Tensor:
         """`input / abs(input)`, and 0 at 0, element by element."""
     def sgn_(self) -> Tensor:
@@ -799,8 +1000,14 @@ class Methods:
     @property
     def size(self) -> Count:
         """The global number of elements. Called, it gives the shape, or the length of one dim."""
+    def slice_scatter(self, src: Tensor, dim: builtins.int = 0, start: builtins.int | None = None, end: builtins.int | None = None, step: builtins.int = 1) -> Tensor:
+        """`input` with `src` at `start:end:step` along `dim`."""
+    def slogdet(self) -> SlogdetResult:
+        """`linalg.slogdet`."""
     def softmax(self, dim: builtins.int, dtype: DTypeLike | None = None) -> Tensor:
         """`exp(input)`, scaled to sum to 1 along `dim`."""
+    def sort(self, dim: builtins.int = -1, descending: builtins.bool = False, *, stable: builtins.bool | None = False) -> ValuesAndIndices:
+        """`input` in order along `dim`, and where each element was."""
     def split(self, split_size: Axes, dim: builtins.int = 0) -> tuple[Tensor, ...]:
         """Views along `dim` of one length, the last perhaps shorter, or of the listed lengths."""
     def split_with_sizes(self, split_sizes: Sequence[builtins.int], dim: builtins.int = 0) -> tuple[Tensor, ...]:
@@ -841,6 +1048,8 @@ class Methods:
         """The sum over `axis`, by default over all."""
     def sum_to_size(self, *size: ShapeLike) -> Tensor:
         """`input` summed down to a shape that broadcasts to its own."""
+    def svd(self, some: builtins.bool = True, compute_uv: builtins.bool = True) -> USV:
+        """`linalg.svd`, with V in place of its adjoint. Without `compute_uv`, U and V are zeros."""
     def swapaxes(self, axis0: builtins.int, axis1: builtins.int) -> Tensor:
         """A view with two dims swapped."""
     def swapaxes_(self, axis0: builtins.int, axis1: builtins.int) -> Tensor:
@@ -853,6 +1062,10 @@ class Methods:
         """A matrix transposed. Vectors and numbers stay as they are."""
     def t_(self) -> Tensor:
         """`t`, in place."""
+    def take(self, index: Tensor) -> Tensor:
+        """The elements of `input`, flattened, at `index`."""
+    def take_along_dim(self, indices: Tensor, dim: builtins.int | None = None) -> Tensor:
+        """`gather`, with the other dims broadcast. With no `dim`, both tensors are flattened."""
     def tan(self) -> Tensor:
         """The tangent, element by element."""
     def tan_(self) -> Tensor:
@@ -871,10 +1084,24 @@ class Methods:
         """This tensor on `device`, with the same ranks and placements. Differentiable."""
     def to_local(self, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, as a plain tensor; an empty one outside the mesh. Differentiable."""
+    def topk(self, k: builtins.int, dim: builtins.int = -1, largest: builtins.bool = True, sorted: builtins.bool = True) -> ValuesAndIndices:
+        """The `k` largest or smallest elements along `dim`, always in order, and their indices."""
+    def trace(self) -> Tensor:
+        """The sum of a matrix's diagonal."""
     def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         """A view with two dims swapped."""
     def transpose_(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         """`transpose`, in place."""
+    def triangular_solve(self, A: Tensor, upper: builtins.bool = True, transpose: builtins.bool = False, unitriangular: builtins.bool = False) -> SolutionAndCoefficients:
+        """`linalg.solve_triangular` for the right-hand sides `input`, and a copy of `A`."""
+    def tril(self, diagonal: builtins.int = 0) -> Tensor:
+        """Each matrix with zeros above the given diagonal."""
+    def tril_(self, diagonal: builtins.int = 0) -> Tensor:
+        """`tril`, in place."""
+    def triu(self, diagonal: builtins.int = 0) -> Tensor:
+        """Each matrix with zeros below the given diagonal."""
+    def triu_(self, diagonal: builtins.int = 0) -> Tensor:
+        """`triu`, in place."""
     def true_divide(self, other: TensorLike) -> Tensor:
         """`input / other`, element by element, with broadcasting."""
     def true_divide_(self, other: TensorLike) -> Tensor:
@@ -893,6 +1120,12 @@ class Methods:
         """A view with `dim` split into `sizes`, of which one may be -1."""
     def unfold(self, dimension: builtins.int, size: builtins.int, step: builtins.int) -> Tensor:
         """A copy of the windows of `size` along `dimension`, `step` apart, in a new last dim."""
+    def uniform_(self, a: builtins.float = 0.0, b: builtins.float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        """Fills the tensor with uniform values between `a` and `b`."""
+    def unique(self, sorted: builtins.bool = True, return_inverse: builtins.bool = False, return_counts: builtins.bool = False, dim: builtins.int | None = None) -> Any:
+        """The distinct elements, or slices along `dim`, always sorted; if asked, in a tuple with each"""
+    def unique_consecutive(self, return_inverse: builtins.bool = False, return_counts: builtins.bool = False, dim: builtins.int | None = None) -> Any:
+        """As `unique`, but only equal neighbours are merged, and nothing is sorted."""
     def unsafe_chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
         """At most `chunks` views along `dim`, all of one length but the last."""
     def unsafe_split(self, split_size: Axes, dim: builtins.int = 0) -> tuple[Tensor, ...]:
@@ -907,6 +1140,8 @@ class Methods:
     @overload
     def var(self, /, dim: Axes | None = None, unbiased: builtins.bool | None = None, keepdim: builtins.bool = False, *, correction: builtins.float | None = None) -> Tensor:
         """The variance over `axis`; `correction=1` gives the sample variance."""
+    def vdot(self, other: Tensor) -> Tensor:
+        """`dot`, with `input` conjugated."""
     def view(self, *shape: DTypeLike | ShapeLike, size: ShapeLike | None = None) -> Tensor:
         """A view in another shape, given as a tuple or length by length. One length may be -1."""
     def view_as(self, other: Tensor) -> Tensor:

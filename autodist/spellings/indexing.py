@@ -89,6 +89,8 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if sparse_grad:
         raise not_built("gather", "sparse_grad=True")
     axis, x = checked_dim("gather", dim, input.shape), with_a_dim(input)
+    if not index.size and index.ndim != x.ndim:
+        return ops.reshape(corner(ops.reshape(x, -1), (0,)), index.shape, copy=True)
     ids = in_range("gather", with_a_dim(index), x.shape[axis])
     x = corner(x, reach("gather", x, axis, ids))
     return in_shape(lookup.gather(x, ids, axis=0, pattern=along(axis, x.ndim)), index.shape)

@@ -10,7 +10,6 @@ from autodist.ops.array.guards import in_range
 from autodist.ops.array.lookup import checked_indices
 from autodist.ops.array.positions import along
 from autodist.ops.array.scattering import REDUCTIONS, Places, combined, replaced_along
-from autodist.ops.array.shape import broadcast_like
 from autodist.ops.array.slicing import replace_ranges
 from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import Number

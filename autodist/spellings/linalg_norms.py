@@ -59,7 +59,11 @@ def matrix_norm(
     x, axes = _inexact("matrix_norm", A, dtype), checked_dims("matrix_norm", dim, A.shape)
     if len(axes) != 2:
         raise ValueError(f"matrix_norm: dim is {dim} for shape {A.shape}; name two dims.")
-    norms = ops.linalg.matrix_norm(ops.moveaxis(x, axes, (-2, -1)), ord=ord)
+    matrices = ops.moveaxis(x, axes, (-2, -1))
+    if ord in (2, -2) and x.size:  # at a zero matrix, the slope is that of the singular values
+        norms = (ops.max if ord == 2 else ops.min)(ops.linalg.svdvals(matrices), -1)
+    else:
+        norms = ops.linalg.matrix_norm(matrices, ord=ord)
     kept = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
     return in_shape(norms, kept) if keepdim else norms
 

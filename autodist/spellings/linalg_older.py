@@ -155,7 +155,7 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> USV:
 @method
 def lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[Tensor, ...]:
     """`linalg.lu_factor`, or with `get_infos`, `linalg.lu_factor_ex`."""
-    return tuple(factors.lu_factor_ex(A, pivot=pivot, check_errors=not get_infos))[: 2 + get_infos]
+    return factors.lu_factor_ex(A, pivot=pivot) if get_infos else factors.lu_factor(A, pivot=pivot)
 
 
 @method

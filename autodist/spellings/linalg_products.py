@@ -11,7 +11,7 @@ from autodist.core.tensor import Tensor
 from autodist.ops.array.lowering import lowered
 from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import Number
-from autodist.ops.rules import number_as
+from autodist.ops.rules import checked_axes, checked_int, number_as
 from autodist.plan.signature import broadcast_shape
 from autodist.spellings.arguments import checked_dim
 from autodist.spellings.deriving import alias, in_place, method
@@ -190,9 +190,19 @@ def einsum(*args: str | Tensor | Sequence[Any]) -> Tensor:
 
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
     """Contracts the last `dims` dims of `a` with the first of `b`, or two lists of dims."""
-    axes = dims.item() if isinstance(dims, Tensor) and dims.size == 1 else dims
+    axes: Any = dims.item() if isinstance(dims, Tensor) and dims.size == 1 else dims
     axes = axes.tolist() if isinstance(axes, Tensor) else axes
-    return ops.tensordot(a, b, axes)
+    if not isinstance(axes, Sequence):
+        axes = range(-checked_int("tensordot", "dims", axes, 0), 0), range(axes)
+    if len(axes) != 2:
+        raise ValueError(f"tensordot: dims is {dims}; give a count, or two lists of dims.")
+    left, right = list(a.shape), list(b.shape)
+    mine, theirs = (checked_axes("tensordot", each, x.shape) for each, x in zip(axes, (a, b)))
+    for i, j in zip(mine, theirs):
+        (left[i],) = (right[j],) = broadcast_shape("tensordot", (left[i],), (right[j],))
+    if (*left, *right) != a.shape + b.shape:
+        a, b = ops.broadcast_to(a, left), ops.broadcast_to(b, right)
+    return ops.tensordot(a, b, (mine, theirs))
 
 
 @method

@@ -8,10 +8,10 @@ from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.layout import Layout
 from autodist.ops.array.creation import place_of
-from autodist.ops.array.selecting import placed_as
 from autodist.ops.array.guards import required
 from autodist.ops.array.reduction import reduced
 from autodist.ops.array.searching import search_rows
+from autodist.ops.array.selecting import placed_as
 from autodist.ops.distributed.placing import laid_as
 from autodist.ops.hints import DTypeLike, Where
 from autodist.ops.rules import checked_int

@@ -1,7 +1,7 @@
 """Order statistics. Sorts are stable and take NaN for the largest value, on any layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, get_args, overload
 
 from autodist import ops
@@ -164,7 +164,11 @@ def _quantile(
 ) -> Tensor:
     if not dtypes.is_float(input.dtype):
         raise TypeError(f"{name}: input is {input.dtype}; cast it to a floating-point dtype.")
-    rounding = {"lower": ops.floor, "higher": ops.ceil, "nearest": ops.round}
+    rounding: dict[str, Callable[[Tensor], Tensor]] = {
+        "lower": ops.floor,
+        "higher": ops.ceil,
+        "nearest": ops.round,
+    }
     if interpolation not in get_args(Interpolation):
         raise ValueError(
             f"{name}: interpolation is {interpolation!r}; use one of {get_args(Interpolation)}."

@@ -16,19 +16,30 @@ from autodist.spellings.copies import *
 from autodist.spellings.elementwise import *
 from autodist.spellings.factories import *
 from autodist.spellings.facts import *
+from autodist.spellings.indexing import *
+from autodist.spellings.indexing_writes import *
 from autodist.spellings.joining import *
+from autodist.spellings.linalg_diagonals import *
+from autodist.spellings.linalg_norms import *
+from autodist.spellings.linalg_older import *
+from autodist.spellings.linalg_products import *
 from autodist.spellings.modes import *
 from autodist.spellings.promotion import *
 from autodist.spellings.rearranging import *
 from autodist.spellings.reductions import *
+from autodist.spellings.sampling import *
+from autodist.spellings.sampling_streams import *
 from autodist.spellings.scans import *
 from autodist.spellings.shapes import *
+from autodist.spellings.sorting import *
+from autodist.spellings.sorting_sets import *
 from autodist.spellings.special import *
 from autodist.spellings.statistics import *
 from autodist.spellings.windows import *
 from autodist.torch import _exporting
 from autodist.torch import autograd as autograd
 from autodist.torch import cuda as cuda
+from autodist.torch import linalg as linalg
 from autodist.torch import nn as nn
 from autodist.torch import special as special
 from autodist.torch._types import *

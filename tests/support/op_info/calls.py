@@ -37,6 +37,7 @@ ARRANGED = {
     **dict.fromkeys(["resize_", "resize_as_", "zero_", "normal.in_place"], _on_a_copy),
     **dict.fromkeys(_FILLS.split(), _on_a_copy),
     **dict.fromkeys(["linalg.pinv.singular", "pca_lowrank", "svd_lowrank"], _of_a_product),
+    "linalg.pinv.hermitian": lambda function, a, **kwargs: function(a + a.mT, **kwargs),
     "normal.number_mean": _swapped,
     "linalg.lstsq.grad_oriented": lambda function, a, b, driver: function(a, b, driver=driver)[:2],
 }
@@ -50,13 +51,21 @@ def _svd(result, transposed):
     return [each.detach() * 0 for each in result], u * u, s, vh * vh, u @ vh
 
 
+def _among_ties(result):
+    """Integer samples hold equal values, and PyTorch does not say which it picks."""
+    if not isinstance(result, tuple) or "float" in str(result[0].dtype):
+        return result
+    return result.values, result.indices * 0
+
+
 GAUGES = {
+    **dict.fromkeys(["kthvalue", "mode", "topk"], _among_ties),
     "svd": lambda result: _svd(result, True),
     "linalg.svd": lambda result: _svd(result, False),
     "linalg.eigh": lambda result: (result.eigenvalues, result.eigenvectors**2),
     "linalg.eig": lambda result: (result.eigenvalues, abs(result.eigenvectors)),
 }
-"""What is compared of results that are defined only up to the signs of their vectors."""
+"""What is compared of results that are defined only up to signs or ties."""
 
 
 def find(torch, path):

@@ -105,6 +105,8 @@ def _array(x):
     import torch
 
     x = x.detach().resolve_conj().resolve_neg()
+    if x._is_zerotensor():
+        x = torch.zeros(x.shape, dtype=x.dtype)
     if x.dtype == torch.bfloat16:
         return x.float().numpy().astype(ml_dtypes.bfloat16)
     return np.array(x.numpy(), order="C")
@@ -185,6 +187,8 @@ def _forms(info, entry, case):
     for path in dict.fromkeys([*names[1:], *methods]):
         if path == own or (path.startswith("Tensor.") and not isinstance(case.args[0], Held)):
             continue
+        if path in methods[1::2] and case.args[0].array.size != np.size(case.results[:1]):
+            continue  # PyTorch would resize the tensor
         try:
             values = _values(_run(entry, case, path)[1])
             for mine, theirs in zip(values, case.results, strict=True):

@@ -21,6 +21,8 @@ PASS, MISSING, REFUSED, RAISES, WRONG = "pass", "missing", "refused", "raises", 
 _WORST_LAST = (PASS, MISSING, REFUSED, RAISES, WRONG)
 MESHES = ([2, 0, 1], [[3, 0], [1, 2]])
 TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 5e-4, "complex64": 5e-4}
+_TWO_MEANINGS = {f"Tensor.{name}" for name in ("max", "min", "std", "var")}
+"""Without a keyword that says whose meaning is wanted, these raise by design."""
 EXACT = 1e-7
 """The tolerance, relative and absolute, where all is in double precision."""
 
@@ -178,6 +180,8 @@ def check(entry, layouts=12):
                 run(entry, case, path)
         except Exception as error:
             status = status_of(error)
+            if path in _TWO_MEANINGS and isinstance(error, TypeError) and "dim" not in case.kwargs:
+                return
             if status != WRONG and case.dtype not in (main_dtype, "float32"):
                 verdict.note(f"refuses {case.dtype}")
                 return
