@@ -73,3 +73,6 @@ __all__ = [
 ]
 __all__ += ops.__all__
 __all__ += capture.__all__
+
+for _name in ops.__all__:
+    ops.hints.spell_out_keywords(getattr(ops, _name))

@@ -4,7 +4,6 @@
 down only, so `core` defines the bare class and this module, above both, completes it.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import wraps
 from types import ModuleType
@@ -15,7 +14,7 @@ import numpy as np
 from autodist import ops
 from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor
-from autodist.ops.array import conversion, dlpack, indexing, inspection
+from autodist.ops.array import conversion, dlpack, indexing, revisions
 from autodist.ops.distributed import local, placing
 from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.spellings.deriving import ATTRIBUTES, METHODS, with_shared_keywords
@@ -128,8 +127,7 @@ def _rows(x: Tensor) -> Iterator[Tensor]:
 
 def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
     """The `autodist` module, which holds the array API's functions."""
-    inspection.check_version(api_version)
-    return sys.modules["autodist"]
+    return revisions.namespace(api_version)
 
 
 MEMBERS: dict[str, Any] = {

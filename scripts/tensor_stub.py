@@ -83,7 +83,7 @@ class Writer:
             default = each.default
             if default is not each.empty and not re.fullmatch(_SIMPLE, repr(default)):
                 default = Text("...")
-            annotation = Text(self.spelt(found[each.name]))
+            annotation = Text(self.spelt(found.get(each.name, each.annotation)))
             listed.append(each.replace(annotation=annotation, default=default))
         return str(inspect.Signature(listed, return_annotation=Text(self.spelt(found["return"]))))
 

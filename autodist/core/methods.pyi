@@ -4,6 +4,7 @@
 # fmt: off
 import builtins
 from autodist.core.tensor import Tensor
+from autodist.core.world import ProcessMesh
 from autodist.layout.placement import Placement
 from autodist.ops.hints import Axes
 from autodist.ops.hints import DTypeLike
@@ -18,7 +19,6 @@ from autodist.spellings.facts import Count
 from autodist.spellings.facts import Device
 from autodist.spellings.linalg_older import SolutionAndCoefficients
 from autodist.spellings.linalg_older import USV
-from autodist.spellings.options import Options
 from autodist.spellings.reductions import Extremes
 from autodist.spellings.sampling_streams import Generator
 from collections.abc import Iterator
@@ -27,7 +27,6 @@ from types import ModuleType
 from typing import Any
 from typing import Literal
 from typing import SupportsIndex
-from typing import Unpack
 from typing import overload
 
 class Methods:
@@ -832,15 +831,15 @@ class Methods:
         """The global number of elements."""
     def new(self, *data: TensorLike, device: str | builtins.int | None = None) -> Tensor:
         """`Tensor(...)`, with this one's dtype and device."""
-    def new_empty(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, **options: Unpack[Options]) -> Tensor:
+    def new_empty(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, device: str | builtins.int | None = None, requires_grad: builtins.bool = False, mesh: ProcessMesh | None = None, placements: Sequence[Placement] | None = None, layout: str | None = None, memory_format: str | None = None, pin_memory: builtins.bool = False) -> Tensor:
         """A plain tensor of 0s, with this one's dtype and device."""
-    def new_full(self, size: ShapeLike, fill_value: Number | Tensor, *, dtype: DTypeLike | None = None, **options: Unpack[Options]) -> Tensor:
+    def new_full(self, size: ShapeLike, fill_value: Number | Tensor, *, dtype: DTypeLike | None = None, device: str | builtins.int | None = None, requires_grad: builtins.bool = False, mesh: ProcessMesh | None = None, placements: Sequence[Placement] | None = None, layout: str | None = None, memory_format: str | None = None, pin_memory: builtins.bool = False) -> Tensor:
         """A plain tensor of `fill_value`, with this one's dtype and device."""
-    def new_ones(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, **options: Unpack[Options]) -> Tensor:
+    def new_ones(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, device: str | builtins.int | None = None, requires_grad: builtins.bool = False, mesh: ProcessMesh | None = None, placements: Sequence[Placement] | None = None, layout: str | None = None, memory_format: str | None = None, pin_memory: builtins.bool = False) -> Tensor:
         """A plain tensor of 1s, with this one's dtype and device."""
-    def new_tensor(self, data: TensorLike, *, dtype: DTypeLike | None = None, **options: Unpack[Options]) -> Tensor:
+    def new_tensor(self, data: TensorLike, *, dtype: DTypeLike | None = None, device: str | builtins.int | None = None, requires_grad: builtins.bool = False, mesh: ProcessMesh | None = None, placements: Sequence[Placement] | None = None, layout: str | None = None, memory_format: str | None = None, pin_memory: builtins.bool = False) -> Tensor:
         """`tensor(data)`, with this one's dtype and device."""
-    def new_zeros(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, **options: Unpack[Options]) -> Tensor:
+    def new_zeros(self, *shape: ShapeLike, size: ShapeLike | None = None, dtype: DTypeLike | None = None, device: str | builtins.int | None = None, requires_grad: builtins.bool = False, mesh: ProcessMesh | None = None, placements: Sequence[Placement] | None = None, layout: str | None = None, memory_format: str | None = None, pin_memory: builtins.bool = False) -> Tensor:
         """A plain tensor of 0s, with this one's dtype and device."""
     def nextafter(self, other: TensorLike) -> Tensor:
         """The next float towards `other`, element by element, with broadcasting."""

@@ -1,7 +1,8 @@
 """The types that public functions name in their signatures."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any, Protocol, SupportsIndex, TypeAlias, TypedDict
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypedDict, Unpack, get_args, get_origin
 
 import numpy as np
 
@@ -29,3 +30,20 @@ class Where(TypedDict, total=False):
     placements: Sequence[Placement] | None
     device: str | None
     stop_gradient: bool
+
+
+_DEFAULTS = {"stop_gradient": True, "requires_grad": False, "pin_memory": False}
+
+
+def spell_out_keywords(function: Any) -> None:
+    """Has `help()` list the keywords that a last parameter `**name: Unpack[...]` stands for."""
+    hints = getattr(function, "__annotations__", {}).values()
+    packed = [hint for hint in hints if get_origin(hint) is Unpack]
+    if not packed or hasattr(function, "__signature__"):
+        return
+    signature = inspect.signature(function)
+    *named, rest = signature.parameters.values()
+    for name, hint in get_args(packed[0])[0].__annotations__.items():
+        default = _DEFAULTS.get(name)
+        named.append(inspect.Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=hint))
+    function.__signature__ = signature.replace(parameters=named)

@@ -1,9 +1,10 @@
 """Pieces that op declarations share: common signatures, dtype rules and argument checks."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample, same_dtype
@@ -128,14 +129,24 @@ if TYPE_CHECKING:
         def __call__(self, condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor: ...
 
 
+def plain(op: Op) -> Any:
+    """An op with no attributes and one output, which `help()` shows as a typed function."""
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    operands = [
+        inspect.Parameter(name, kind, annotation=TensorLike) for name in op.operands.split()
+    ]
+    op.__signature__ = inspect.Signature(operands, return_annotation=Tensor)
+    return op
+
+
 def unary(name: str, **declaration: Any) -> "UnaryOp":
     """An `elementwise` op of `x`, with no attributes."""
-    return cast("UnaryOp", elementwise(name, "x", **declaration))
+    return plain(elementwise(name, "x", **declaration))
 
 
 def binary(name: str, **declaration: Any) -> "BinaryOp":
     """An `elementwise` op of `x` and `y`, with no attributes."""
-    return cast("BinaryOp", elementwise(name, "x y", **declaration))
+    return plain(elementwise(name, "x y", **declaration))
 
 
 def checked_int(name: str, what: str, value: Any, least: int | None = None) -> int:

@@ -7,10 +7,11 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array import libm
+from autodist.ops.array.piecewise import pythons_floor_divide
 from autodist.ops.hints import Number, TensorLike
 from autodist.spellings.deriving import alias, in_place, method
 from autodist.spellings.lifting import binary, named
-from autodist.spellings.promotion import cast, common_dtype, promoted
+from autodist.spellings.promotion import cast, common_dtype, promoted, rounded_once
 
 __all__ = [
     "add", "addcdiv", "addcmul", "arctan2", "atan2", "bitwise_and", "bitwise_left_shift",
@@ -64,7 +65,7 @@ def div(
     if rounding_mode is None:
         return ops.divide(x, y)
     if rounding_mode == "floor":
-        return ops.floor_divide(x, y)
+        return pythons_floor_divide(x, y)
     if rounding_mode != "trunc":
         raise ValueError(f'div: rounding_mode is {rounding_mode!r}; use "trunc", "floor" or None.')
     if dtypes.is_inexact(common_dtype(x, y)):
@@ -97,10 +98,12 @@ def _fmin(x: Tensor, y: Tensor) -> Tensor:
     return ops.where(ops.isnan(y) | (x <= y), x, y)
 
 
+@rounded_once
 def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
     return ops.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)
 
 
+@rounded_once
 def _ldexp(x: Tensor, y: Tensor) -> Tensor:
     return x * 2.0 ** cast(y, common_dtype(x, y, 1.0))
 
@@ -112,7 +115,7 @@ bitwise_xor = in_place(binary("bitwise_xor", ops.bitwise_xor, "`input ^ other`")
 bitwise_left_shift = in_place(binary("bitwise_left_shift", ops.bitwise_left_shift, "`<<`"))
 bitwise_right_shift = in_place(binary("bitwise_right_shift", ops.bitwise_right_shift, "`>>`"))
 copysign = in_place(binary("copysign", ops.copysign, "`input` with the sign of `other`"))
-floor_divide = in_place(binary("floor_divide", ops.floor_divide, "`input // other`"))
+floor_divide = in_place(binary("floor_divide", pythons_floor_divide, "`input // other`"))
 fmax = method(binary("fmax", _fmax, "The larger, passing over NaNs"))
 fmin = method(binary("fmin", _fmin, "The smaller, passing over NaNs"))
 fmod = in_place(binary("fmod", libm.fmod, "The remainder with the sign of `input`"))
@@ -143,6 +146,7 @@ def heaviside(input: Tensor, values: Tensor) -> Tensor:
 
 
 @in_place
+@rounded_once
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
     x, first, second = promoted(input, tensor1, tensor2)
@@ -151,6 +155,7 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 
 
 @in_place
+@rounded_once
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
     x, first, second = promoted(input, tensor1, tensor2)
@@ -158,6 +163,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 
 
 @in_place
+@rounded_once
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     """`input + weight * (end - input)`, which is exact at both ends."""
     start, stop, share = promoted(input, end, weight)

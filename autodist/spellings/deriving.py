@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from autodist.core.tensor import Tensor
 from autodist.ops.array.views import write
+from autodist.ops.hints import spell_out_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,6 +63,7 @@ def with_shared_keywords(function: F, *, out: bool = False) -> F:
     """`function`, also taking `axis` for `dim`, `keepdims` for `keepdim`, and perhaps `out`."""
     if not isinstance(function, FunctionType):
         return function
+    spell_out_keywords(function)
     code = inspect.unwrap(function).__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     synonyms = {old: new for old, new in _SYNONYMS.items() if new in names and old not in names}

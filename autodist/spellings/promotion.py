@@ -1,7 +1,9 @@
 """PyTorch's rules for dtypes, where they differ from the array API's."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from autodist.ops.array.elementwise import astype
 from autodist.ops.hints import DTypeLike, TensorLike
 
 __all__ = ["can_cast", "promote_types", "result_type"]
+
+F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 def dtype_of(dtype: DTypeLike | None, default: DType = dtypes.float32) -> DType:
@@ -59,6 +63,22 @@ def common_dtype(*operands: Any) -> DType:
         elif x is not None:
             found.append(as_tensor(x).dtype)
     return dtypes.promote(found)
+
+
+def rounded_once(function: F) -> F:
+    """`function`, computing in float32 where its operands have half precision, as an op does."""
+
+    @functools.wraps(function)
+    def widening(*args: Any, **kwargs: Any) -> Tensor:
+        dtype = common_dtype(
+            *(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), False
+        )
+        if dtypes.accumulator(dtype) == dtype:
+            return function(*args, **kwargs)
+        wide = [cast(x, dtypes.float32) if isinstance(x, Tensor) else x for x in args]
+        return cast(function(*wide, **kwargs), dtype)
+
+    return typing.cast(F, widening)
 
 
 def result_type(tensor: TensorLike, other: TensorLike) -> DType:

@@ -13,7 +13,7 @@ from autodist.ops.rules import checked_shape
 from autodist.spellings.arguments import ValuesAndIndices, checked_dim, checked_dims, unpacked
 from autodist.spellings.arithmetic import maximum, minimum
 from autodist.spellings.deriving import method
-from autodist.spellings.promotion import cast
+from autodist.spellings.promotion import as_floating, cast
 
 __all__ = [
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "logsumexp",
@@ -74,7 +74,9 @@ def nanmean(
     input: Tensor, dim: Axes | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
     """The mean of the elements that are not NaN."""
-    return nansum(input, dim, keepdim, dtype=dtype) / sum(~ops.isnan(input), dim, keepdim)
+    x = as_floating(cast(input, dtype))
+    total = nansum(x, dim, keepdim, dtype=dtypes.accumulator(x.dtype))
+    return cast(total / sum(~ops.isnan(x), dim, keepdim), x.dtype)
 
 
 def _truth(function: Callable[..., Tensor], x: Tensor, dim: Axes | None, keepdim: bool) -> Tensor:
@@ -187,6 +189,6 @@ def sum_to_size(input: Tensor, *size: ShapeLike) -> Tensor:
     axes = [dim for dim, length in enumerate(input.shape) if padded[dim] != length]
     if len(shape) > input.ndim or math.prod(padded[dim] for dim in axes) != 1:
         raise ValueError(f"sum_to_size: {shape} does not broadcast to shape {input.shape}.")
-    if shape == input.shape:
-        return cast(*accumulating(input, None))
+    if shape and shape == input.shape:
+        return input
     return ops.reshape(sum(input, axes, True) if axes else sum(input[None], 0), shape, copy=True)

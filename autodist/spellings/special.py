@@ -10,9 +10,11 @@ from autodist.ops.array import error_functions, gamma
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn.gelu import normal_cdf
 from autodist.ops.rules import checked_int
+from autodist.spellings.arguments import not_built
 from autodist.spellings.deriving import in_place
 from autodist.spellings.lifting import binary, named, unary
-from autodist.spellings.promotion import as_floating, cast, common_dtype
+from autodist.spellings.modes import is_grad_enabled
+from autodist.spellings.promotion import as_floating, cast, common_dtype, rounded_once
 
 __all__ = [
     "digamma",
@@ -37,12 +39,19 @@ def _entropy(x: Tensor) -> Tensor:
     return ops.where(x < 0, -math.inf, -_times_log(x, x))
 
 
+@rounded_once
 def _times_log(x: Any, y: Any, shift: int = 0) -> Tensor:
     """`x * log(y + shift)`, which is 0 where `x` is, unless `y` is NaN."""
     y = cast(y, common_dtype(x, y, 1.0))
     unbounded = ops.equal(x, 0) & ((y <= -shift) | ops.isinf(y))
     y = ops.where(unbounded, 1 - shift, y)
     return x * (ops.log1p(y) if shift else ops.log(y))
+
+
+def _zeta(x: Any, y: Any) -> Tensor:
+    if isinstance(x, Tensor) and x.requires_grad and is_grad_enabled():
+        raise not_built("zeta", "a gradient in the exponent", "detach() it")
+    return gamma.zeta(x, y)
 
 
 digamma = in_place(unary("digamma", gamma.digamma, "The slope of `lgamma`"))
@@ -61,16 +70,17 @@ ndtr = unary("ndtr", normal_cdf, "The standard normal distribution function")
 ndtri = unary("ndtri", error_functions.ndtri, "The inverse of `ndtr`")
 xlog1py = binary("xlog1py", lambda x, y: _times_log(x, y, 1), "`input * log1p(other)`, or 0 at 0")
 xlogy = in_place(binary("xlogy", _times_log, "`input * log(other)`, or 0 where `input` is"))
-zeta = binary("zeta", gamma.zeta, "The sum over k from 0 of `(other + k) ** -input`")
+zeta = binary("zeta", _zeta, "The sum over k from 0 of `(other + k) ** -input`")
 
 
 @in_place
+@rounded_once
 def logit(input: TensorLike, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, `input` is first held that far inside [0, 1]."""
     x = as_floating(input)
     if eps is not None:
         x = ops.where(x < eps, eps, ops.where(x > 1 - eps, 1 - eps, x))
-    return ops.log(x / (1 - x))
+    return ops.log(x) - ops.log1p(-x)
 
 
 def polygamma(n: int, input: TensorLike) -> Tensor:
@@ -89,6 +99,7 @@ in_place(named(_polygamma_method, "polygamma"))
 
 
 @in_place
+@rounded_once
 def mvlgamma(input: TensorLike, p: int) -> Tensor:
     """The logarithm of the gamma function of dimension `p`."""
     x, p = as_floating(input), checked_int("mvlgamma", "p", p, 1)

@@ -1,6 +1,8 @@
 """PyTorch's spellings over autodist's tensors and modules. It never imports PyTorch."""
 
 # ruff: noqa: F403
+import typing as _typing
+
 from autodist.ops import e as e
 from autodist.ops import from_dlpack as from_dlpack
 from autodist.ops import iinfo as iinfo
@@ -42,7 +44,11 @@ from autodist.torch import cuda as cuda
 from autodist.torch import linalg as linalg
 from autodist.torch import nn as nn
 from autodist.torch import special as special
+from autodist.torch._layers import *
 from autodist.torch._types import *
 
 _exporting.share_keywords(globals())
 _dialect.speak_pytorch()
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept every name
+    __getattr__ = _exporting.refuse_name

@@ -1,10 +1,19 @@
-"""The two ways in which a module of `autodist.torch` gets its names."""
+"""How the modules of `autodist.torch` get their names, and refuse the others."""
 
+import difflib
 import sys
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from autodist.spellings.deriving import with_shared_keywords
+
+_ADVICE = {
+    "save": "use autodist.checkpoint.save, whose files load on any number of ranks.",
+    "load": "use autodist.checkpoint.load or read.",
+    "compile": "ops run eagerly, and autodist.to_static records a function for replay.",
+    "jit": "ops run eagerly, and autodist.to_static records a function for replay.",
+    "distributed": "place tensors on a mesh instead, with autodist.init_mesh and shard_tensor.",
+}
 
 
 def share_keywords(namespace: dict[str, Any]) -> None:
@@ -19,3 +28,10 @@ def stand_for(name: str, module: ModuleType) -> None:
     for known, each in list(sys.modules.items()):
         if f"{known}.".startswith(f"{module.__name__}."):
             sys.modules[name + known.removeprefix(module.__name__)] = each
+
+
+def refuse_name(name: str) -> NoReturn:
+    """The error for a name that `autodist.torch` lacks."""
+    near = difflib.get_close_matches(name, vars(sys.modules["autodist.torch"]), 1, 0.8)
+    advice = _ADVICE.get(name) or (f"did you mean {near[0]!r}?" if near else "it is not built.")
+    raise AttributeError(f"autodist.torch has no {name!r}; {advice}")

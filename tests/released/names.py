@@ -27,6 +27,8 @@ NAMESPACES = [
 ]
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+WHERE = {"mesh", "placements", "device", "stop_gradient"}
+"""What `**where` took."""
 STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -72,7 +74,8 @@ def broken_calls(old, new, respelt=()):
     for position, was in enumerate(old.parameters.values()):
         if was.kind in STARRED:
             # The stateless layers' `forward(*inputs)` took only their function's own inputs.
-            if was.kind not in kinds and str(was) != "*inputs":
+            spelt_out = str(was) == "**where" and by_name.keys() >= WHERE
+            if was.kind not in kinds and str(was) != "*inputs" and not spelt_out:
                 faults.append(f"{was} is gone")
             continue
         matches = []

@@ -25,6 +25,7 @@ from autodist.ops.rules import (
     elementwise,
     floating,
     magnitude,
+    plain,
     unary,
 )
 
@@ -125,15 +126,17 @@ minimum = binary(
     takes=ORDERED,
     samples=PAIRS,
 )
-where: "ChoiceOp" = elementwise(  # type: ignore[assignment]
-    "where",
-    "condition x y",
-    vjp={
-        "x": lambda g, condition: where(condition, g, 0),
-        "y": lambda g, condition: where(condition, 0, g),
-    },
-    aside="condition",
-    samples=(Sample(BOOLS, Draw((5, 3)), Draw((3,))), Sample(BOOLS, 0.5, Draw((5, 1)))),
+where: "ChoiceOp" = plain(
+    elementwise(
+        "where",
+        "condition x y",
+        vjp={
+            "x": lambda g, condition: where(condition, g, 0),
+            "y": lambda g, condition: where(condition, 0, g),
+        },
+        aside="condition",
+        samples=(Sample(BOOLS, Draw((5, 3)), Draw((3,))), Sample(BOOLS, 0.5, Draw((5, 1)))),
+    )
 )
 
 exp = unary("exp", vjp=lambda g, out: g * out, dtypes=floating, samples=REAL)

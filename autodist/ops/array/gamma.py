@@ -76,7 +76,7 @@ def _zeta_kernel(xp: Any, s: Any, q: Any) -> Array:
     s, q = xp.asarray(s, dtypes.float64), xp.asarray(q, dtypes.float64)
     first = xp.where(q > 0, q, q - xp.floor(q))
     # The terms at negative bases are a difference of two more zetas.
-    below = _euler_maclaurin(xp, s, 1 - first) - _euler_maclaurin(xp, s, 1 - q)
+    below = _euler_maclaurin(xp, s, xp.ceil(q) - q) - _euler_maclaurin(xp, s, 1 - q)
     value = _euler_maclaurin(xp, s, first) + xp.where(q > 0, 0.0, xp.power(-1.0, s) * below)
     value = xp.where(first == 0, math.inf, value)
     return xp.where(s == 1, math.inf, xp.where(s < 1, math.nan, value))
@@ -100,14 +100,10 @@ digamma = unary(
 )
 
 
-def _zeta_slope_in_exponent() -> Tensor:
-    raise NotImplementedError("zeta: the exponent has no gradient; detach() it.")
-
-
 zeta = binary(
     "zeta",
     kernel=_zeta_kernel,
-    vjp={"x": _zeta_slope_in_exponent, "y": lambda g, x, y: -g * x * zeta(x + 1, y)},
+    vjp={"y": lambda g, x, y: -g * x * zeta(x + 1, y)},
     takes=ORDERED,
     dtypes=in_double,
     samples=(Sample(2.5, Draw((5, 3), 0.5, 3)), Sample(3, Draw((4,), -1.8, -1.2))),

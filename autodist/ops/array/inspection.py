@@ -18,7 +18,6 @@ __array_api_version__ = "2024.12"
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
 newaxis = None
 
-_VERSIONS = ("2021.12", "2022.12", "2023.12", __array_api_version__)
 _KINDS = {
     "bool": "b",
     "signed integer": "i",
@@ -44,13 +43,6 @@ class IntegerInfo(NamedTuple):
     max: int
     min: int
     dtype: DType
-
-
-def check_version(version: str | None) -> None:
-    if version is not None and version not in _VERSIONS:
-        raise ValueError(
-            f"array API version {version!r} is not supported; use one of {', '.join(_VERSIONS)}."
-        )
 
 
 def _dtype_of(value: Any) -> DType:

@@ -65,10 +65,22 @@ def _nearest_multiple(x: Tensor, step: int) -> Tensor:
     return astype((steps + up) * step, x.dtype, copy=False)
 
 
-floor_divide = binary("floor_divide", vjp={"x": flat, "y": flat}, takes=ORDERED, samples=_QUOTIENTS)
+def _floor_quotient(xp: Any, x: Any, y: Any, frame: Frame) -> Array:
+    quotient = xp.floor_divide(x, y)
+    if not dtypes.is_float(frame.dtype):
+        return quotient
+    return xp.where(xp.isinf(x) | xp.isinf(y), xp.divide(x, y), quotient)
+
+
+_STEPS: dict[str, Any] = {"vjp": {"x": flat, "y": flat}, "takes": ORDERED, "samples": _QUOTIENTS}
+# The two differ at infinities: in Python inf // 2 is NaN and -1 // inf is -1, where the array API
+# has inf and -0.
+pythons_floor_divide = binary("floor_divide", **_STEPS)
+floor_divide = binary("floor_quotient", kernel=_floor_quotient, **_STEPS)
+floor_divide.__doc__ = "`x / y` rounded down, element by element, with broadcasting."
 remainder = binary(
     "remainder",
-    vjp={"x": lambda g: g, "y": lambda g, x, y: -g * floor_divide(x, y)},
+    vjp={"x": lambda g: g, "y": lambda g, x, y: -g * pythons_floor_divide(x, y)},
     takes=ORDERED,
     samples=_QUOTIENTS,
 )

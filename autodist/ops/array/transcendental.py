@@ -17,13 +17,21 @@ _ABOVE_ONE = (Sample(Draw((5, 3), 1.2, 3.0)),)
 
 
 def _unary(
-    name: str, vjp: Callable[..., Tensor], samples: Sequence[Sample], kernel: str = ""
+    name: str, vjp: Callable[..., Tensor], samples: Sequence[Sample], kernel: Any = None
 ) -> "UnaryOp":
     return unary(name, kernel=kernel or name, vjp=vjp, dtypes=floating, samples=samples)
 
 
 def _binary(name: str, kernel: str, **vjp: Callable[..., Tensor]) -> "BinaryOp":
     return binary(name, kernel=kernel, vjp=vjp, takes=ORDERED, dtypes=floating, samples=PAIRS)
+
+
+def _expm1_kernel(xp: Any, x: Any) -> Any:
+    """NumPy's `exp` has the standard's values at complex infinities, and its `expm1` has not."""
+    if getattr(x, "dtype", None) is None or x.dtype.kind != "c":
+        return xp.expm1(x)
+    finite = xp.expm1(x) + complex(0.0, -0.0)  # a real part of -0 becomes +0
+    return xp.where(xp.isfinite(x), finite, xp.exp(x) - 1)
 
 
 tan = _unary("tan", lambda g, out: g * (1 + out * out), _UNIT)
@@ -35,7 +43,7 @@ atan = _unary("atan", lambda g, x: g / (radius := hypot(x, 1)) / radius, REAL, "
 asinh = _unary("asinh", lambda g, x: g / hypot(x, 1), REAL, "arcsinh")
 acosh = _unary("acosh", lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)), _ABOVE_ONE, "arccosh")
 atanh = _unary("atanh", lambda g, x: g / ((1 - x) * (1 + x)), _UNIT, "arctanh")
-expm1 = _unary("expm1", lambda g, x: g * exp(x), REAL)
+expm1 = _unary("expm1", lambda g, x: g * exp(x), REAL, _expm1_kernel)
 log1p = _unary("log1p", lambda g, x: g / (1 + x), _UNIT)
 log2 = _unary("log2", lambda g, x: g / (x * math.log(2)), POSITIVE)
 log10 = _unary("log10", lambda g, x: g / math.log(10) / x, POSITIVE)
