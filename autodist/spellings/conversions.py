@@ -73,15 +73,15 @@ def to(
     return placing.clone(input) if result is input and (copy or any(flags[1:])) else result
 
 
-def _caster(name: str, dtype: str) -> Callable[..., Tensor]:
+def _caster(name: str, dtype: dtypes.DType) -> Callable[..., Tensor]:
     def function(input: Tensor, memory_format: str | None = None) -> Tensor:
-        return _converted(input, dtype)
+        return input if input._spec.dtype == dtype else _converted(input, dtype)
 
     return named(function, name, f"This tensor as {dtype}; itself if it is so already.")
 
 
 for _name, _dtype in {**TYPE_NAMES, "CFloat": "complex64", "CDouble": "complex128"}.items():
-    method(_caster(_name.lower(), _dtype))
+    method(_caster(_name.lower(), dtypes.as_dtype(_dtype)))
 
 
 def _type(input: Tensor, dtype: DTypeLike | None = None, non_blocking: bool = False) -> Any:

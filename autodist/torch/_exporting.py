@@ -8,8 +8,6 @@ from typing import Any, NoReturn
 from autodist.spellings.deriving import with_shared_keywords
 
 _ADVICE = {
-    "save": "use autodist.checkpoint.save, whose files load on any number of ranks.",
-    "load": "use autodist.checkpoint.load or read.",
     "compile": "ops run eagerly, and autodist.to_static records a function for replay.",
     "jit": "ops run eagerly, and autodist.to_static records a function for replay.",
     "distributed": "place tensors on a mesh instead, with autodist.init_mesh and shard_tensor.",

@@ -5,6 +5,7 @@ from autodist.nn import functional as F
 from autodist.nn.functional import (
     adaptive_avg_pool1d,
     avg_pool1d,
+    bilinear,
     celu,
     channel_shuffle,
     conv1d,
@@ -13,12 +14,15 @@ from autodist.nn.functional import (
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
+    cosine_similarity,
     group_norm,
     hardshrink,
     layer_norm,
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    pairwise_distance,
+    pdist,
     pixel_shuffle,
     pixel_unshuffle,
     prelu,
@@ -30,11 +34,12 @@ from autodist.nn.functional import (
 )
 
 __all__ = [
-    "adaptive_avg_pool1d", "alpha_dropout", "avg_pool1d", "batch_norm", "celu", "channel_shuffle",
-    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "dropout", "embedding", "group_norm", "hardshrink", "instance_norm", "layer_norm", "max_pool1d",
-    "max_pool2d", "max_pool3d", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu_", "rms_norm",
-    "rrelu", "selu", "threshold",
+    "adaptive_avg_pool1d", "alpha_dropout", "avg_pool1d", "batch_norm", "bilinear", "celu",
+    "channel_shuffle", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "cosine_similarity", "dropout", "embedding", "group_norm", "hardshrink",
+    "instance_norm", "layer_norm", "max_pool1d", "max_pool2d", "max_pool3d", "pairwise_distance",
+    "pdist", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu_", "rms_norm", "rrelu", "selu",
+    "threshold",
 ]  # fmt: skip
 
 

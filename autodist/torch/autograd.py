@@ -1,11 +1,13 @@
 """Gradients by PyTorch's names."""
 
 from autodist.autograd import Function
+from autodist.core.tensor import Tensor
 from autodist.spellings.gradients import backward, grad
 from autodist.spellings.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 
 __all__ = [
     "Function",
+    "Variable",
     "backward",
     "enable_grad",
     "grad",
@@ -13,3 +15,8 @@ __all__ = [
     "no_grad",
     "set_grad_enabled",
 ]
+
+
+def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    """The old spelling of `data.detach().requires_grad_(requires_grad)`."""
+    return data.detach().requires_grad_(requires_grad)

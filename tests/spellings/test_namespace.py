@@ -169,7 +169,7 @@ def test_autograd_takes_pytorchs_arguments():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("torch.save", AttributeError, "checkpoint.save"),
+        ("torch.compile", AttributeError, "to_static"),
         ("torch.sofmax", AttributeError, "softmax"),
         ("torch.zeros(2, requires_gard=True)", TypeError, "requires_gard"),
         ("torch.zeros(2, layout='sparse')", NotImplementedError, "dense"),

@@ -1,5 +1,6 @@
 """Editors, `help()` and mypy see real parameters."""
 
+import importlib
 import inspect
 import re
 import subprocess
@@ -43,12 +44,26 @@ torch.sofmax(x, 0)  # attr-defined
 """
 
 
+def every_name():
+    """A line that reads each public name of each module of `autodist.torch`."""
+    files = (ROOT / "autodist/torch").rglob("[a-z]*.py")
+    paths = [*files, *(ROOT / "autodist/torch").rglob("__init__.py")]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths}
+    for number, name in enumerate(sorted(each.removesuffix(".__init__") for each in modules)):
+        yield f"import {name} as module{number}"
+        module = importlib.import_module(name)
+        public = getattr(module, "__all__", ())
+        if module is torch:
+            public = [each for each in vars(torch) if each[0] != "_"]
+        yield from (f"module{number}.{each}" for each in public)
+
+
 def test_the_stub_of_the_methods_is_current():
     assert tensor_stub.STUB.read_text() == tensor_stub.stub(), "run python scripts/tensor_stub.py"
 
 
 def test_mypy_finds_the_mistakes_in_a_users_file_and_nothing_else(tmp_path):
-    (path := tmp_path / "user.py").write_text(USERS_FILE)
+    (path := tmp_path / "user.py").write_text(USERS_FILE + "\n".join(every_name()))
     command = [sys.executable, "-m", "mypy", str(path)]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     found = re.findall(r"user\.py:(\d+): error: .*\[([a-z-]+)\]$", report, re.MULTILINE)

@@ -1,7 +1,13 @@
-"""`autodist.nn` itself. The star import is for editors and type checkers."""
+"""`autodist.nn` itself. The star imports are for editors and type checkers."""
 
+# ruff: noqa: F403
 from autodist import nn as _nn
-from autodist.nn import *  # noqa: F403
+from autodist.nn import *
+from autodist.nn.activations import *
+from autodist.nn.dropout import *
+from autodist.nn.losses import *
+from autodist.nn.recurrent import *
+from autodist.nn.spatial import *
 from autodist.torch._exporting import stand_for
 
 stand_for(__name__, _nn)

@@ -1,3 +1,7 @@
-"""For editors and type checkers. At run time this name is `autodist.nn.functional` itself."""
+"""For static tools. At run time this name is `autodist.nn.functional` itself."""
 
-from autodist.nn.functional import *  # noqa: F403
+# ruff: noqa: F403
+from autodist.nn.functional import *
+from autodist.nn.functional.losses import *
+from autodist.nn.functional.margins import *
+from autodist.nn.functional.spatial import *

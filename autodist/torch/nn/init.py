@@ -1,3 +1,3 @@
-"""For editors and type checkers. At run time this name is `autodist.nn.init` itself."""
+"""For static tools. At run time this name is `autodist.nn.init` itself."""
 
 from autodist.nn.init import *  # noqa: F403

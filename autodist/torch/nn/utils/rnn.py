@@ -1,0 +1,4 @@
+"""For static tools. At run time this name is `autodist.nn.utils.rnn` itself."""
+
+# ruff: noqa: F403
+from autodist.nn.utils.rnn import *
