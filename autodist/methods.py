@@ -125,6 +125,10 @@ def _rows(x: Tensor) -> Iterator[Tensor]:
     return (x[row] for row in range(len(x)))
 
 
+def _contains(x: Tensor, element: TensorLike) -> bool:
+    return bool(ops.any(x == element))
+
+
 def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
     """The `autodist` module, which holds the array API's functions."""
     return revisions.namespace(api_version)
@@ -142,6 +146,7 @@ MEMBERS: dict[str, Any] = {
     "__rdiv__": _reflected(ops.divide),
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
+    "__contains__": _contains,
     "__iter__": _rows,
     "__array_namespace__": _namespace,
     "to_device": conversion.to_device,

@@ -8,6 +8,7 @@ import numpy as np
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
+from autodist.layout import dtypes
 from autodist.ops.array.conversion import to_device
 from autodist.ops.array.shape import broadcast_like
 from autodist.ops.array.views import write

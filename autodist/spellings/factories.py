@@ -201,6 +201,11 @@ def constructed(dtype: DTypeLike, given: Sequence[Any], device: str | int | None
     if lengths or type(given[0]) is Size:
         return zeros(unpacked(given) if given else 0, dtype=dtype, device=device)
     (data,) = given
+    if isinstance(data, tuple) and data and all(type(each) is int and each >= 0 for each in data):
+        raise TypeError(
+            f"Tensor: {data} could be data or a shape, since shapes are plain tuples here; give a "
+            "list for data, or the lengths one by one."
+        )
     if isinstance(data, Tensor):
         return as_tensor(data, dtype, device)
     return tensor(data, dtype, device=device)

@@ -185,6 +185,7 @@ def test_autograd_takes_pytorchs_arguments():
         ("x.repeat(2)", ValueError, "each dim"),
         ("x.long().add(1, alpha=0.5)", TypeError, "alpha"),
         ("x.long().div_(2)", ValueError, "in place"),
+        ("torch.Tensor(x.shape)", TypeError, "data or a shape"),
         ("x.to('tpu')", ValueError, "tpu"),
     ],
 )
