@@ -14,8 +14,8 @@ import numpy as np
 from autodist import ops
 from autodist.core.dispatch import Op
 from autodist.core.tensor import Tensor
-from autodist.ops.array import conversion, dlpack, indexing, revisions
-from autodist.ops.distributed import local, placing
+from autodist.ops.array import conversion, dlpack, indexing, revisions, views
+from autodist.ops.distributed import local
 from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.spellings.deriving import ATTRIBUTES, METHODS, with_shared_keywords
 from autodist.spellings.two_meanings import REDUCTIONS
@@ -78,7 +78,7 @@ def _reflected(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def operator(x: Tensor, y: TensorLike, /) -> Tensor:
-        return placing.assign(x, op(x, y))
+        return views.assign(x, op(x, y))
 
     return operator
 
@@ -155,7 +155,8 @@ MEMBERS: dict[str, Any] = {
     "astype": ops.astype,
     "reshape": _reshape,
     "__array_function__": _numpy_function,
-    "detach": placing.detach,
+    "detach": views.detach,
+    "data": property(views.detach, views.replace_data),
     "to_local": local.to_local,
     "_local_value": local.local_value,
 }

@@ -5,6 +5,8 @@ from importlib import import_module
 
 from autodist import autograd, nn
 from autodist.data import collate, sources
+from autodist.ops.array import views
+from autodist.ops.distributed import placing
 from autodist.transforms.recompute import recompute
 
 _RENAMED = {
@@ -49,3 +51,4 @@ for _file, _names in _ELSEWHERE_IN_NN.items():
     for _name in _names.split():
         _value = getattr(nn.functional if _name.islower() else nn, _name)
         setattr(import_module(f"autodist.{_file}"), _name, _value)
+vars(placing)["detach"] = views.detach

@@ -10,17 +10,20 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
+from autodist.autograd.hooks import Watchers, hooked
 from autodist.autograd.schedule import linear_chains, schedule
 from autodist.core.context import current, setting
 from autodist.core.node import Leaf, Node, Outlet
-from autodist.core.tensor import Tensor, as_tensor
+from autodist.core.tensor import Tensor
 from autodist.core.twins import shared, twinned
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
 from autodist.ops.array.elementwise import add, astype
 from autodist.ops.array.reduction import sum_over
 from autodist.ops.array.shape import reshape
-from autodist.ops.distributed.placing import clone, laid_as, mover
+from autodist.ops.array.slicing import Blocks
+from autodist.ops.distributed.placing import laid_as, mover
+from autodist.plan.route import route
 
 _settle = mover("backward")
 
@@ -31,30 +34,46 @@ Contributions = list[Tensor]
 def propagate(
     seeds: Sequence[tuple[Node, Tensor]],
     targets: Collection[Node] | None,
-    arrive: Callable[[Node, Contributions], None],
+    arrive: Callable[[Any, Contributions, Watchers], None],
     between: Callable[[], None],
     *,
     retain: bool,
-    create_graph: bool,
 ) -> None:
     """Calls `arrive` as the gradient of each target, by default each leaf, is complete.
 
     A leaf's contributions arrive unsettled and unhooked. `between` is called after every node.
+    Call it inside `going_backward`.
     """
     nodes, needed = schedule([node for node, _ in seeds], targets)
-    walk = _Walk({}, needed, linear_chains(nodes, targets or ()), targets, arrive, between, retain)
-    with setting(grad_enabled=create_graph, autocast=None, rows_before=0, rows=0, in_backward=True):
-        for root, seed in seeds:
-            _contribute(walk.pending, root, seed)
-        _visit_all(walk, nodes)
+    chains = linear_chains(nodes, targets or ())
+    watchers = Watchers([n for n in nodes if n in chains or type(n) is Leaf], current().rank)
+
+    def complete(node: Node, terms: Contributions) -> None:
+        arrive(node, terms if len(terms) == 1 and terms[0]._spec else _dense(terms), watchers)
+
+    walk = _Walk({}, needed, chains, set(), watchers, targets, complete, between, retain)
+    for root, seed in seeds:
+        _contribute(walk.pending, root, seed)
+    _visit_all(walk, nodes)
+
+
+def going_backward(create_graph: bool = False) -> setting:
+    """The modes in which VJPs and hooks run."""
+    return setting(
+        grad_enabled=create_graph, autocast=None, rows_before=0, rows=0, mean=None, in_backward=True
+    )
 
 
 @shared
 @dataclass(slots=True)
 class _Walk:
+    """`chains` need no settling unless they have hooks; `unsettled` are known to have none."""
+
     pending: dict[Node, Any]
     needed: set[Node]
+    chains: set[Node]
     unsettled: set[Node]
+    watchers: Watchers
     targets: Collection[Node] | None
     arrive: Callable[[Node, Contributions], None]
     between: Callable[[], None]
@@ -88,9 +107,32 @@ def _total(walk: _Walk, node: Node, terms: Any) -> Any:
     """A node's gradient, or a joint's tuple of them."""
     if type(terms) is dict:
         return tuple(terms.values())
-    if len(terms) == 1 and node in walk.unsettled:
-        return terms[0]
-    return hooked(node, settled(terms, node.spec.reduced))
+    terms, spec = _dense(terms), node.spec.reduced
+    if len(terms) > 1 or node not in walk.chains or _is_watched(walk, node, terms[0]._spec):
+        return hooked(node, settled(terms, spec))
+    if node.hooks and not route(terms[0]._spec, spec).sends:
+        seen = settled(terms, spec)
+        if (changed := hooked(node, seen)) is not seen:
+            return changed
+    return terms[0]
+
+
+def _is_watched(walk: _Walk, node: Node, found: Spec) -> bool:
+    """Whether the ranks must send to settle this gradient, and one of them has a hook for it."""
+    mesh = found.mesh
+    if mesh is None or not route(found, node.spec.reduced).sends:
+        return False
+    if mesh not in walk.watchers.known:
+        unwatched = walk.chains - walk.watchers.on(mesh)
+        walk.unsettled.update(each for each in unwatched if each.spec.mesh == mesh)
+    return node in walk.watchers.on(mesh)
+
+
+def _dense(terms: list[Any]) -> Contributions:
+    dense: Contributions = []
+    for term in terms:
+        merge(dense, term.dense() if type(term) is Blocks else term)
+    return dense
 
 
 def _distribute(pending: dict[Node, Any], node: Node, grad: Any, wanted: Sequence[bool]) -> None:
@@ -121,12 +163,17 @@ def _contribute(pending: dict[Node, Any], node: Node, term: Tensor) -> None:
 
 
 @shared
-def merge(terms: Contributions, term: Tensor) -> None:
+def merge(terms: list[Any], term: Any) -> None:
     """Adds `term` to the one that lies as it does, which sends nothing."""
     for index, other in enumerate(terms):
-        if other._spec is term._spec:
+        if other._spec is not term._spec:
+            continue
+        if type(term) is not Blocks:
             terms[index] = add(other, term)
-            return
+        elif not other.takes(term):
+            terms[index] = term
+            merge(terms, other.dense())
+        return
     terms.append(term)
 
 
@@ -134,6 +181,8 @@ def merge(terms: Contributions, term: Tensor) -> None:
 def _fitted(term: Tensor, spec: Spec) -> Tensor:
     """Undoes the broadcasting, promotion and change of mesh that an operand went through."""
     found = term._spec
+    if type(term) is Blocks:
+        return term
     if found.shape != spec.shape:
         axes, keepdims = _stretched(found.shape, spec.shape)
         term = sum_over(term, axes=axes, keepdims=keepdims)
@@ -159,23 +208,3 @@ def settled(terms: Contributions, spec: Spec) -> Tensor:
     if len(terms) == 1:
         return laid_as(terms[0], spec, _settle)
     return reduce(add, [laid_as(term, spec, _settle) for term in terms])
-
-
-def hooked(node: Node, grad: Tensor) -> Tensor:
-    """The gradient once the node's hooks have seen it."""
-    if not node.hooks:
-        return grad
-    spec = grad._spec
-    for hook in list(node.hooks.values()):
-        mark, grad = grad._fingerprint, clone(grad)  # it may be shared, and a hook may write to it
-        grad._fingerprint = mark  # a hook that only looks may run on some ranks alone
-        result = hook(grad)
-        if result is not None:
-            grad = as_tensor(result)
-            if grad.shape != spec.shape:
-                raise ValueError(
-                    f"a gradient hook returned shape {grad.shape} for a gradient of shape "
-                    f"{spec.shape}; return that shape, or None."
-                )
-            grad = laid_as(astype(grad, spec.dtype, copy=False), spec)
-    return grad

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from autodist.core.context import current, setting
+from autodist.core.context import current, observing, setting
+from autodist.core.interpreters import primitive
 from autodist.core.node import Joint, Node, Outlet
 from autodist.core.resolve import Step
-from autodist.core.tape import TensorWrapper
+from autodist.core.tape import TensorWrapper, saved
 from autodist.core.tensor import Tensor, as_tensor, meta_only
+from autodist.core.trees import tensors_in
 from autodist.layout.dtypes import is_float
 from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import zeros_like
-from autodist.transforms.recompute import saved
+from autodist.ops.array.views import rebind
 
 
 class FunctionContext:
@@ -30,6 +32,8 @@ class FunctionContext:
         self.saved_meta: tuple[Any, ...] = ()
         self._saving: list[tuple[Tensor | None, TensorWrapper | None]] = []
         self._constants: tuple[Tensor, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
+        self._materializes = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keeps these values, as they are now."""
@@ -46,6 +50,14 @@ class FunctionContext:
         """These outputs get no gradient."""
         self._constants = outputs
 
+    def mark_dirty(self, *inputs: Tensor) -> None:
+        """`forward` has changed these inputs in place, and returns them."""
+        self._dirty = inputs
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """With False, `backward` gets None in place of zeros for an output that was not used."""
+        self._materializes = value
+
 
 def _require_tensors(name: str, values: Sequence[Any]) -> None:
     for position, value in enumerate(values):
@@ -60,7 +72,8 @@ class Function:
     """A step with a gradient of your own. Write static `forward` and `backward`; call `apply`.
 
     Both see global tensors. A `backward` written in ops gets its collectives, and its gradients
-    of any order, for free.
+    of any order, for free. With a static `setup_context(ctx, inputs, output)`, `forward` takes no
+    `ctx`.
 
     >>> import autodist as ad
     >>> class Cube(ad.Function):
@@ -91,44 +104,38 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward`, and puts `backward` on the tape."""
-        context = current()
         nested = [arg for arg in args if not isinstance(arg, Tensor)]
         if any(map(_node_of, tensors_in([nested, kwargs]))):
             raise TypeError(
                 f"{cls.__name__}.apply: a tensor that needs a gradient is in a list, a dict or a "
                 "keyword, where it would get none; pass it as a positional argument of its own."
             )
-        node = _FunctionNode(cls, args)
-        if context.interceptor is not None and any(node.parents):
-            raise NotImplementedError(
-                f"{cls.__name__}.apply: a Program cannot hold a backward written in Python; call "
-                "it outside to_static."
-            )
-        with setting(grad_enabled=False):
-            result = node.watching(cls.forward, *args, **kwargs)
-        if not any(node.parents):
-            return result
-        if isinstance(result, tuple | list):
-            return tuple(node.tape(args, result))
-        if not isinstance(result, Tensor):
-            raise TypeError(
-                f"{cls.__name__}.forward returned a {type(result).__name__}; return a tensor, or "
-                "a tuple with tensors."
-            )
-        return node.tape(args, [result])[0]
+        return applied(cls, *args, **kwargs)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in lists, tuples and dicts, however they nest."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [y for each in value for y in tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []
+@primitive
+def applied(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+    node = _FunctionNode(function, args)
+    with setting(grad_enabled=False):
+        if hasattr(function, "setup_context"):
+            result = node.watching(lambda _: function.forward(*args, **kwargs))
+            function.setup_context(node.ctx, args, result)
+        else:
+            result = node.watching(function.forward, *args, **kwargs)
+    if not any(node.parents):
+        return result
+    if isinstance(result, tuple | list):
+        return tuple(node.tape(args, result))
+    if not isinstance(result, Tensor):
+        raise TypeError(
+            f"{function.__name__}.forward returned a {type(result).__name__}; return a tensor, or "
+            "a tuple with tensors."
+        )
+    return node.tape(args, [result])[0]
 
 
 def _node_of(value: Any) -> Node | None:
-    return value._node if isinstance(value, Tensor) and current().grad_enabled else None
+    return value._node if isinstance(value, Tensor) and current().modes.grad_enabled else None
 
 
 class _Untaped(Node):
@@ -185,7 +192,7 @@ class _FunctionNode(Joint):
                         "the other operands too, and say how the result lies with from_local."
                     )
 
-        with setting(op_observers=[*current().op_observers, notice]):
+        with observing(op_observers=[*current().op_observers, notice]):
             return method(self.ctx, *args, **kwargs)
 
     def tape(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -201,12 +208,15 @@ class _FunctionNode(Joint):
         for index, (position, y) in enumerate(taped.items()):
             self.spec, self.results[position] = y._spec, index
             outlet = Outlet(next(order), self, index)
-            outputs[position] = Tensor(y._data, y._spec, y._fingerprint, outlet)
+            is_dirty = id(y) in map(id, ctx._dirty)
+            outputs[position] = y._snapshot()._join(outlet)
+            if is_dirty:
+                outputs[position] = rebind(y, outputs[position])
         # An output is saved by its number, since its node would be a cycle.
         sources: dict[int, Any] = {id(y): index for index, y in enumerate(taped.values())}
-        sources |= {id(x): "input" for x in args}
+        sources |= {id(x): "input" for x in args if id(x) not in map(id, ctx._dirty)}
         self.saves = [(wrapper, sources.get(id(x))) for x, wrapper in ctx._saving]
-        ctx._saving, ctx._constants = [], ()
+        ctx._saving, ctx._constants, ctx._dirty = [], (), ()
         return outputs
 
     def backward(self, grad: Any, wanted: Sequence[bool]) -> Sequence[Any]:
@@ -237,16 +247,16 @@ class _FunctionNode(Joint):
             if grads[result] is not None:
                 return grads[result]
             result = self.specs[result]
-        return result and zeros_like(meta_only(result))
+        return zeros_like(meta_only(result)) if result and self.ctx._materializes else None
 
     def _recovered(self, wrapper: TensorWrapper | None, source: int | str | None) -> Tensor | None:
         if wrapper is None:
             return None
         x = wrapper.recover()
         if isinstance(source, int):
-            x._node = Outlet(next(current().tape_order), self, source)
+            x._join(Outlet(next(current().tape_order), self, source))
         elif source is None and x._node is None and is_float(x.dtype):
-            x._node = _Untaped(x._spec, self)
+            x._join(_Untaped(x._spec, self))
         return x
 
     def _checked(self, position: int, g: Tensor) -> Tensor:

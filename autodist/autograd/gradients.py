@@ -1,80 +1,121 @@
 """`backward` and `grad`: where gradients start, and where they end up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from autodist.autograd.engine import Contributions, hooked, merge, propagate, settled
-from autodist.core.context import current, setting
+from autodist.autograd.engine import Contributions, going_backward, merge, propagate, settled
+from autodist.autograd.hooks import Watchers, hooked
+from autodist.core.context import current
 from autodist.core.node import Leaf, Node
-from autodist.core.tensor import Tensor, as_tensor
+from autodist.core.tensor import Tensor, about_to_use_gradients, as_tensor
 from autodist.layout.layout import Layout
+from autodist.layout.spec import Spec
 from autodist.ops.array.creation import full_as
 from autodist.ops.array.elementwise import add
 from autodist.ops.distributed.buckets import Buckets
 from autodist.ops.distributed.placing import clone
 
+Seeds = Sequence[tuple[Node, Tensor]]
 
-def backward(x: Tensor, grad: Any = None, *, retain_graph: bool = False) -> None:
+
+def backward(
+    x: Tensor, grad: Any = None, *, retain_graph: bool | None = False, create_graph: bool = False
+) -> None:
     """Adds the gradient of this tensor to the `grad` of every leaf that it was computed from.
 
     `grad` weights the elements, and may be left out if there is only one. Gradients arrive in
-    their leaf's layout, already reduced. The tape is freed unless `retain_graph` is set.
+    their leaf's layout, already reduced. The tape is freed unless `retain_graph` is set. With
+    `create_graph` it is kept too, and the gradients can be differentiated again.
     """
-    accumulate([_seed("backward", x, grad)], retain_graph)
+    accumulate([_seed("backward", x, grad)], bool(retain_graph or create_graph), create_graph)
 
 
-def accumulate(seeds: Sequence[tuple[Node, Tensor]], retain: bool) -> None:
+class _Reduction:
+    """Reduces gradients as they are complete, in the background unless that is to be taped."""
+
+    def __init__(self, what: str, taped: bool) -> None:
+        self.buckets, self._taped = Buckets(what), taped
+        self._positions: dict[Any, list[int]] = {}
+
+    def add(self, node: Node, terms: Contributions, spec: Spec) -> None:
+        if self._taped:
+            terms = [settled(terms, spec)]
+        elif isinstance(node, Leaf):
+            # A gradient's fingerprint does not depend on whose it is, so the guard is told here.
+            owner = node.label, node.mark
+            terms = [Tensor(x._data, x._spec, hash((x._fingerprint, owner))) for x in terms]
+        self._positions[node] = [self.buckets.add(term, spec) for term in terms]
+
+    def totals(self) -> dict[Any, Tensor]:
+        results = self.buckets.finish()
+        return {
+            node: results[at[0]] if len(at) == 1 else reduce(add, [results[each] for each in at])
+            for node, at in self._positions.items()
+        }
+
+
+def accumulate(seeds: Seeds, retain: bool, create_graph: bool = False) -> None:
     """Runs backward from the seeds into the leaves' `grad`."""
-    buckets, sync = Buckets("backward"), current().sync_gradients
-    reduced: list[tuple[Leaf, Tensor, Contributions]] = []
+    about_to_use_gradients()
+    reduction, sync = _Reduction("backward", create_graph), current().modes.sync_gradients
 
-    def arrive(leaf: Any, terms: Contributions) -> None:
-        tensor = leaf.tensor()
-        if tensor is None or tensor._node is not leaf:
+    def arrive(leaf: Leaf, terms: Contributions, watchers: Watchers) -> None:
+        if leaf.frozen:
             return
-        earlier = tensor._grad
-        if not sync and not leaf.hooks and _hold_back(tensor, terms):
-            return
-        if earlier is not None and earlier._spec.layout.partial and not leaf.hooks:
-            merge(terms, earlier)
-            tensor._grad = None
-        arrived: Contributions = []
-        reduced.append((leaf, tensor, arrived))
-        for term in terms:
-            buckets.add(term, leaf.grad_spec, arrived.append, _mark(term, leaf))
+        if not (sync and leaf.grad is None):
+            held = terms if leaf.grad is None else [*terms, leaf.grad]
+            spec = None if sync or leaf.spec.mesh is None else _unreduced(held)
+            mesh = (spec or held[-1]._spec).mesh
+            joins = leaf.grad is not None and leaf.grad._spec.layout.partial
+            # A hook must see this backward's gradient alone, and reduced.
+            if mesh is not None and (spec or joins) and leaf not in watchers.on(mesh):
+                if spec is not None:
+                    leaf.grad = clone(settled(held, spec))
+                    return
+                merge(terms, leaf.grad)
+                leaf.grad = None
+        reduction.add(leaf, terms, leaf.grad_spec)
 
-    propagate(seeds, None, arrive, buckets.poll, retain=retain, create_graph=False)
-    with setting(grad_enabled=False):
-        buckets.finish()
-        for leaf, tensor, terms in reduced:
-            total = reduce(add, terms)
+    with going_backward(create_graph):
+        propagate(seeds, None, arrive, reduction.buckets.poll, retain=retain)
+        for leaf, total in reduction.totals().items():
             if leaf.hooks:
-                total = hooked(leaf, total)
-                total = Tensor(total._data, total._spec, total._fingerprint)  # not the hook's own
-            if tensor._grad is not None:
-                total = settled([tensor._grad, total], leaf.grad_spec)
-            tensor._grad = total
+                total = hooked(leaf, total) if create_graph else hooked(leaf, total)._join(None)
+            if leaf.grad is not None:
+                total = settled([leaf.grad, total], leaf.grad_spec)
+            leaf.grad = clone(total) if create_graph else total
 
 
-def _mark(term: Tensor, leaf: Leaf) -> int:
-    """A gradient's fingerprint does not depend on whose it is, so the guard is told that here."""
-    owner = leaf.tensor()
-    return hash((term._fingerprint, leaf.label, 0 if owner is None else owner._fingerprint))
+def collect(seeds: Seeds, totals: dict[Node, Contributions], holds: Callable[[Leaf], bool]) -> None:
+    """Runs backward from the seeds into `totals`, past the leaves' hooks and `grad`.
+
+    The Partial gradient of a leaf that it `holds` stays unreduced.
+    """
+    reduction = _Reduction("backward", False)
+
+    def arrive(leaf: Leaf, terms: Contributions, _: Watchers) -> None:
+        earlier = totals.pop(leaf, [])
+        for term in terms:
+            merge(earlier, term)
+        if holds(leaf) and any(term._spec.layout.partial for term in earlier):
+            totals[leaf] = earlier
+        else:
+            reduction.add(leaf, earlier, leaf.grad_spec)
+
+    with going_backward():
+        propagate(seeds, None, arrive, reduction.buckets.poll, retain=False)
+        totals.update((leaf, [total]) for leaf, total in reduction.totals().items())
 
 
-def _hold_back(tensor: Tensor, terms: Contributions) -> bool:
-    """Inside `no_sync`, keeps the gradient Partial, if its terms can be added without sending."""
-    terms = terms if tensor._grad is None else [*terms, tensor._grad]
+def _unreduced(terms: Contributions) -> Spec | None:
+    """The Partial spec in which these terms can be added without sending, if there is one."""
     specs = [term._spec for term in terms]
     first = specs[0]
     partial = {each for spec in specs for each in spec.layout.partial}
     alike = all((spec.mesh, spec.layout.dims) == (first.mesh, first.layout.dims) for spec in specs)
-    if not (partial and alike and tensor._spec.mesh is not None):
-        return False
     layout = Layout(first.layout.dims, tuple(sorted(partial, key=lambda each: each[0])))
-    tensor._grad = clone(settled(terms, first.but(layout=layout)))
-    return True
+    return first.but(layout=layout) if partial and alike else None
 
 
 def grad(
@@ -126,25 +167,18 @@ def grad(
 
 
 def gradients(
-    seeds: Sequence[tuple[Node, Tensor]], nodes: Sequence[Node], retain: bool, create_graph: bool
+    seeds: Seeds, nodes: Sequence[Node], retain: bool, create_graph: bool
 ) -> list[Tensor | None]:
     """The settled gradient at each node, or None where none arrives."""
-    buckets = Buckets("grad")
-    found: dict[Node, Contributions] = {}
+    about_to_use_gradients()
+    reduction = _Reduction("grad", create_graph)
 
-    def arrive(node: Node, terms: Contributions) -> None:
-        if create_graph:
-            found[node] = [settled(terms, node.spec.reduced)]
-            return
-        found[node] = []
-        for term in terms:
-            mark = _mark(term, node) if isinstance(node, Leaf) else None
-            buckets.add(term, node.spec.reduced, found[node].append, mark)
+    def arrive(node: Node, terms: Contributions, _: Watchers) -> None:
+        reduction.add(node, terms, node.spec.reduced)
 
-    propagate(seeds, set(nodes), arrive, buckets.poll, retain=retain, create_graph=create_graph)
-    with setting(grad_enabled=create_graph):
-        buckets.finish()
-        totals = {node: reduce(add, terms) for node, terms in found.items()}
+    with going_backward(create_graph):
+        propagate(seeds, set(nodes), arrive, reduction.buckets.poll, retain=retain)
+        totals = reduction.totals()
         totals = {n: hooked(n, t) if isinstance(n, Leaf) else t for n, t in totals.items()}
         return [clone(totals[node]) if node in totals else None for node in nodes]
 

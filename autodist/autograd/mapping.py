@@ -12,6 +12,7 @@ from typing import Any, cast
 from autodist.autograd.function import Function
 from autodist.backend import backend_for
 from autodist.core.context import current
+from autodist.core.interpreters import primitive
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
 from autodist.core.rng import fork_rng
@@ -121,9 +122,16 @@ def local_map(
             )
         mesh = cast(ProcessMesh, next(iter(meshes)))
         inputs = [_placed(x, mesh, each) for x, each in zip(args, ins or [None] * len(args))]
-        return _Call(functools.partial(fn, **kwargs), mesh, inputs, outs).run()
+        return run_on_parts(fn, mesh, outs, *inputs, **kwargs)
 
     return mapped
+
+
+@primitive
+def run_on_parts(
+    fn: Callable[..., Any], mesh: ProcessMesh, outs: Nested, /, *inputs: Any, **kwargs: Any
+) -> Any:
+    return _Call(functools.partial(fn, **kwargs), mesh, inputs, outs).run()
 
 
 def _placed(x: Any, mesh: ProcessMesh, placements: Sequence[Placement] | None) -> Any:

@@ -55,13 +55,21 @@ def linear_chains(nodes: Sequence[Node], targets: Collection[Node]) -> set[Node]
     for node in reversed(nodes):
         if isinstance(node, Leaf):
             chain.add(node)
-        elif node.linear and not node.hooks and node not in targets:
+        elif node.linear and node not in targets and not _changes_mesh(node):
             if chain.issuperset(node.parents):
                 chain.add(node)
                 unsettled.add(node)
             elif node.forwards or _narrows(node):
                 unsettled.add(node)
     return unsettled
+
+
+def _changes_mesh(node: Node) -> bool:
+    """Then ranks that know nothing of each other's hooks must agree on how the gradient lies."""
+    for parent in node.parents:
+        if parent is not None and parent.spec.mesh not in (None, node.spec.mesh):
+            return True
+    return False
 
 
 def _narrows(node: Node) -> bool:

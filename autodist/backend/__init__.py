@@ -42,4 +42,4 @@ def resolve_device(device: str | None) -> str:
     if planning.get() is not None:
         return "meta"
     backend_for(device)
-    return device
+    return str(device)

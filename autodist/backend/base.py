@@ -89,6 +89,10 @@ class Backend:
         return self.xp.full(shape, value, dtype)
 
     @np.errstate(all="ignore")
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype)
+
+    @np.errstate(all="ignore")
     def combine(self, kind: ReduceType, parts: Sequence[Array], out: Array = None) -> Array:
         """Reduces two or more parts in their order. `out` may be one of the first two."""
         xp, dtype = self.xp, parts[0].dtype

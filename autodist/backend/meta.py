@@ -69,6 +69,8 @@ _SHARING: dict[str, Kernel] = {
     "reshape": _reshape,
     "reshard": _compact,
     "adam": _adam,
+    "finish_reshard": lambda flight, frame: flight.land(),
+    "gathered": lambda shard, whole, frame: whole,
 }
 
 
@@ -94,3 +96,6 @@ class MetaBackend(Backend):
 
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         return self.empty(shape, dtype)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return self.empty(array.shape, dtype)

@@ -17,6 +17,7 @@ from autodist.checkpoint.stored import Stored
 from autodist.checkpoint.tree import leaves
 from autodist.core.context import current
 from autodist.core.modes import no_grad
+from autodist.core.rng import rewind_stream
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import digest
 from autodist.layout.split import box_shape
@@ -131,7 +132,7 @@ class _Loading:
         for write in matching.writes:
             write()
         if self._strict and self._saved.random is not None:
-            current().seed, current().draws = self._saved.random
+            rewind_stream(self._saved.random)
 
     def _value(self, x: Tensor, stored: Stored) -> Tensor:
         """The saved value, lying as `x` does. Nothing is sent."""

@@ -42,7 +42,7 @@ def offer_of(state: Any, tensors: dict[str, Value]) -> Offer:
     context, encoded = current(), Encoded(state)
     tensors.update(sorted(encoded.tensors.items(), key=lambda t: (-t[1].dtype.itemsize, t[0])))
     held = {name: _held(name, value) for name, value in tensors.items()}
-    return Offer(encoded.tree, held, (context.seed, context.draws), secrets.token_hex(8))
+    return Offer(encoded.tree, held, context.stream[:2], secrets.token_hex(8))
 
 
 def _held(name: str, x: Value) -> _Held:

@@ -93,6 +93,8 @@ class Channel:
         for task in self._tasks:
             while task.waiting is not None and self.transport.done(task.waiting.requests):
                 task.advance()
+        if self._tasks and self._tasks[0].waiting is None:  # nobody may ever ask for its result
+            self._tasks = [task for task in self._tasks if task.waiting is not None]
 
     def leave(self, how: str = "reached the end of its program", site: str | None = None) -> None:
         """Stays until every rank has ended, to tell those that wait for this one in vain."""
@@ -132,6 +134,8 @@ class Channel:
             tag = number % _NUMBERS * _TAGS_PER_EXCHANGE
             if tag == 0 and number:
                 self.guard.read_notes()  # so that stale probes never pile up
+                while self._tasks:  # whose messages would be taken for those with their tags again
+                    self.finish(self._tasks[0])
             inbox = bytearray(HEADER_BYTES + INLINE_BYTES)
             greetings.append(transport.receive(inbox, peer, tag))
             peers.append((peer, number))

@@ -43,8 +43,8 @@ class Guard:
         """Judges a header whose leading bytes differ from this rank's."""
         mine, theirs = read_header(call.header), read_header(message)
         sides = (self.transport.rank, mine), (peer, theirs)
-        if mine.plan != theirs.plan:
-            self.transport.fail(reports.different_plans(*sides))
+        if mine.route != theirs.route:
+            self.transport.fail(reports.different_routes(*sides))
         if call.fingerprint == UNKNOWN:
             call.fingerprint = theirs.fingerprint
         elif self.checks_values and theirs.fingerprint not in (UNKNOWN, call.fingerprint):

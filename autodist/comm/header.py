@@ -9,22 +9,22 @@ _SITE_BYTES = 192
 _FORMAT = struct.Struct(f"<qq{_SITE_BYTES}s240s")
 HEADER_BYTES = _FORMAT.size
 AGREED_BYTES = 16
-"""The leading bytes, plan and fingerprint, that are equal between ranks that agree."""
+"""The leading bytes, route and fingerprint, that are equal between ranks that agree."""
 UNKNOWN = 0
 """The fingerprint of a rank that takes the sender's, or that runs with AUTODIST_CHECK=0."""
 
 
 class Header(NamedTuple):
-    plan: int
+    route: int
     fingerprint: int
     site: str
     what: str
 
 
 def read_header(message: bytes | bytearray) -> Header:
-    plan, fingerprint, *texts = _FORMAT.unpack_from(message)
+    route, fingerprint, *texts = _FORMAT.unpack_from(message)
     site, what = (text.rstrip(b"\0").decode(errors="replace") for text in texts)
-    return Header(plan, fingerprint, site, what)
+    return Header(route, fingerprint, site, what)
 
 
 class Call:
@@ -32,7 +32,7 @@ class Call:
 
     __slots__ = ("fingerprint", "header")
 
-    def __init__(self, plan: int, fingerprint: int, what: bytes) -> None:
+    def __init__(self, route: int, fingerprint: int, what: bytes) -> None:
         self.fingerprint = fingerprint
         site = user_site().encode(errors="replace")[-_SITE_BYTES:]
-        self.header = _FORMAT.pack(plan, fingerprint, site, what)
+        self.header = _FORMAT.pack(route, fingerprint, site, what)

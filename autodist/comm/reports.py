@@ -13,7 +13,7 @@ on the rank, or on a value that differs between ranks. `numpy()` and `item()` of
 not replicated are collective: call them on every rank, then print on one."""
 
 
-def different_plans(first: tuple[int, Header], second: tuple[int, Header]) -> str:
+def different_routes(first: tuple[int, Header], second: tuple[int, Header]) -> str:
     return _report(
         "two ranks reached different exchanges",
         [_doing(*each) for each in sorted((first, second))],

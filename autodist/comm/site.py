@@ -19,6 +19,14 @@ def user_site() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def user_depth() -> int:
+    """The `stacklevel` at which the caller's warning names the innermost frame outside autodist."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_code.co_filename.startswith(_INTERNAL) and frame.f_back is not None:
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
 def short_site(site: str) -> str:
     """A site for printing: relative to the working directory, if it lies below it."""
     return site.removeprefix(os.getcwd() + os.sep)

@@ -1,10 +1,16 @@
-"""Everything that differs between ranks lives here, so that a world can be simulated on threads."""
+"""Everything that differs between ranks lives here, so that a world can be simulated on threads.
+
+It has three parts: the rank's own `Context`, and in it the `Modes` and the random `Stream`. Those
+two are values, so whoever runs code again later saves and restores them whole.
+"""
 
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -13,7 +19,56 @@ from autodist.comm.launch import join_job
 from autodist.core.twins import shared
 from autodist.layout.mesh import Mesh
 
-_CACHE_ENTRIES = 8192
+_CACHE_ENTRIES = 32768
+
+
+@shared
+class Modes(NamedTuple):
+    """What holds for a block of code. `setting` changes it.
+
+    Attributes:
+        interpreters: What gives ops their meaning, innermost last; see `core.interpreters`.
+        autocast: The dtype in which matrix products run.
+        lowered: What `autocast` takes in place of casting a tensor, by its `lowering_key`.
+        rows_before, rows: Where the running microbatch lies in its batch; 0 rows outside one.
+        mean: What takes a loss's mean over its targets, in place of dividing by their count.
+        compares_replicas: Off in `gradcheck`, which reports a wrong gradient better than the guard.
+        marks_content: Whether host data is known by its content even with the guard off.
+        rebuilds: By fingerprint, values that the tape need not keep: each gives a function that
+            makes the value anew, if it has the given spec.
+        on_save: Is handed every other buffer that the tape saves, and may take it away.
+        on_write: Each is called with a tensor that is about to change in place.
+        scopes: What must be entered again, for code of this block to run a second time.
+        once: Calls a function; in a second run, gives what it gave in the first.
+    """
+
+    grad_enabled: bool = True
+    interpreters: tuple[Any, ...] = ()
+    sync_gradients: bool = True
+    in_backward: bool = False
+    autocast: Any = None
+    lowered: Mapping[Any, Any] = {}
+    rows_before: int = 0
+    rows: int = 0
+    mean: Callable[[Any, Any], Any] | None = None
+    compares_replicas: bool = True
+    marks_content: bool = False
+    rebuilds: Mapping[int, Callable[[Any], Callable[[], Any] | None]] = {}
+    on_save: Callable[[Any], None] | None = None
+    on_write: tuple[Callable[[Any], None], ...] = ()
+    scopes: tuple[Callable[[], AbstractContextManager[Any]], ...] = ()
+    once: Callable[[Callable[[], Any]], Any] = operator.call
+
+
+class Stream(NamedTuple):
+    """The seed, and the number of random ops that have run since it was set.
+
+    `assembled` counts the tensors that `from_local` has made on each mesh, to tell them apart.
+    """
+
+    seed: int = 0
+    draws: int = 0
+    assembled: Mapping[Mesh | None, int] = {}
 
 
 @shared
@@ -21,46 +76,28 @@ class Context:
     """One rank of one world. With no channel, nothing is ever sent."""
 
     __slots__ = (
-        *("__weakref__", "assembled", "autocast", "cache", "channel", "checks_values"),
-        *("comm_observers", "compares_replicas", "draws", "grad_enabled", "gradient_observers"),
-        *("in_backward", "inboxes", "interceptor", "op_began", "op_observers", "quiet", "rank"),
-        *("rows", "rows_before", "seed", "size", "sync_gradients", "tape_order", "tracer"),
+        *("__weakref__", "cache", "channel", "checks_values", "comm_observers"),
+        *("gradient_observers", "inboxes", "journals", "modes", "op_began", "op_observers"),
+        *("quiet", "rank", "results", "size", "stream", "tape_order"),
     )
 
     def __init__(self, rank: int = 0, size: int = 1, channel: Channel | None = None) -> None:
-        self.rank = rank
-        self.size = size
-        self.channel = channel
+        self.rank, self.size, self.channel = rank, size, channel
+        self.modes, self.stream = Modes(), Stream()
         self.checks_values = channel is not None and channel.guard.checks_values
-        self.compares_replicas = True
-        """Off inside `gradcheck`, which gives a wrong gradient a better report than the guard."""
-        self.grad_enabled = True
-        self.sync_gradients = True
         self.tape_order = itertools.count()
-        self.seed = 0
-        self.draws = 0
-        """How many random ops have run since the seed was set."""
-        self.rows_before = 0
-        """Rows of the whole batch that precede the microbatch now running, for random ops."""
-        self.rows = 0
-        """The rows of that microbatch; 0 outside a pipeline."""
-        self.autocast: Any = None
-        """The dtype in which matrix products run, inside `autocast`."""
-        self.assembled: dict[Mesh | None, int] = {}
-        """How many tensors `from_local` has made on each mesh, to tell them apart."""
-        self.inboxes: list[Any] = []
-        """On the meta device, what the newest collective in flight would receive into."""
         self.cache: dict[Any, Any] = {}
         """Resolved ops and moves. What is cached never changes what is sent."""
-        self.interceptor: Callable[..., Any] | None = None
-        """If set, dispatch calls `interceptor(op, operands, attrs)` in place of running an op."""
-        self.tracer: Any = None
-        """While a function is captured, what must hear of tensors touched outside dispatch."""
+        self.results: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+        """The living buffers that ops declared as `shared` have read and made."""
+        self.journals: WeakSet[Any] = WeakSet()
+        """The journals that follow the attributes of modules."""
+        self.inboxes: list[Any] = []
+        """On the meta device, what the newest collective in flight would receive into."""
         self.op_observers: list[Callable[..., None]] = []
         """Each is called as `observer(step, operands, outputs)` after every op."""
         self.op_began = 0.0
         """When the op that is being observed began."""
-        self.in_backward = False
         self.gradient_observers: list[Callable[..., None]] = []
         """Each is called as `observer(node, gradients)` after every node's VJPs."""
         self.comm_observers: list[Callable[..., None]] = []
@@ -70,9 +107,10 @@ class Context:
         self.quiet.run(np.seterr, all="ignore")
 
     def remember(self, key: Any, value: Any) -> Any:
-        """Caches `value`, dropping the older half of the cache when it is full."""
+        """Caches `value`. A full cache drops entries of every age: dropping the oldest would leave
+        a loop over slightly too many shapes with no hit at all."""
         if len(self.cache) >= _CACHE_ENTRIES:
-            self.cache = dict(itertools.islice(self.cache.items(), _CACHE_ENTRIES // 2, None))
+            self.cache = dict(each for at, each in enumerate(self.cache.items()) if at % 8)
         self.cache[key] = value
         return value
 
@@ -96,13 +134,44 @@ def acting_as(context: Context) -> Iterator[Context]:
         _current.reset(token)
 
 
+class setting:
+    """Changes the named modes for a block. A class, since a generator is slower to enter."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._entered: list[tuple[Modes, Modes]] = []
+
+    def __enter__(self) -> None:
+        context = current()
+        before, context.modes = context.modes, context.modes._replace(**self._changes)
+        self._entered.append((before, context.modes))
+
+    def __exit__(self, *error: object) -> None:
+        context, (before, inside) = current(), self._entered.pop()
+        if context.modes is not inside:  # blocks in generators need not nest
+            before = context.modes._replace(**{n: getattr(before, n) for n in self._changes})
+        context.modes = before
+
+
 @contextmanager
-def setting(**values: Any) -> Iterator[None]:
-    """Sets fields of the current context, and restores them on exit."""
+def resuming(modes: Modes, stream: Stream) -> Iterator[None]:
+    """Runs a block with modes and a stream from another time, and leaves today's as they are."""
     context = current()
-    before = {name: getattr(context, name) for name in values}
-    for name, value in values.items():
-        setattr(context, name, value)
+    before = context.modes, context.stream
+    context.modes, context.stream = modes, stream
+    try:
+        yield
+    finally:
+        context.modes, context.stream = before
+
+
+@contextmanager
+def observing(**observers: Sequence[Callable[..., None]]) -> Iterator[None]:
+    """Replaces the named lists of observers for a block. They watch the rank, whatever it runs."""
+    context = current()
+    before = {name: getattr(context, name) for name in observers}
+    for name, value in observers.items():
+        setattr(context, name, list(value))
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from autodist.layout.mesh import Mesh
 from autodist.layout.placement import ReduceType
 from autodist.layout.spec import Spec, digest
 from autodist.plan.choose import Linearity, choose
-from autodist.plan.signature import Placed, Signature
+from autodist.plan.signature import Placed, Signature, Start
 
 
 class Extreme(NamedTuple):
@@ -53,6 +53,7 @@ class Decision(NamedTuple):
     casts: Sequence[int]
     linear: bool
     digest: int
+    starts: Start | None = None
 
 
 @lru_cache(maxsize=8192)
@@ -67,8 +68,9 @@ def decide(
         raise TypeError(
             f"{op.name} takes ({', '.join(op.operands.split())}), but got {len(tokens)}."
         )
-    if attrs and isinstance(op.kernel, str):
-        raise TypeError(f"{op.name} takes no keyword arguments, but got {', '.join(attrs)}.")
+    if unknown := [name for name in attrs if name not in op.keywords]:
+        known = f"only {', '.join(op.keywords)}" if op.keywords else "no keyword arguments"
+        raise TypeError(f"{op.name} takes {known}, but got {', '.join(unknown)}.")
     main = [i for i, name in enumerate(names) if name not in op.aside.split() and tokens[i]]
     common = dtypes.promote(_dtype_or_type(tokens[i]) for i in main) if main else dtypes.float32
     compute, *results = op.dtypes(common, **named_by(op.dtypes, attrs))
@@ -83,7 +85,9 @@ def decide(
         answer = op.rule(*specs, **named_by(op.rule, attrs))
     if isinstance(answer, Placed):
         outputs = [spec.but(hollow=spec.hollow or hollow) for spec in answer.outputs]
-        return Decision(answer.inputs, outputs, None, compute, [], bool(op.linear), mark)
+        return Decision(
+            answer.inputs, outputs, None, compute, [], bool(op.linear), mark, answer.starts
+        )
 
     mesh, device = _common_place(op.name, tensors)
     shapes = answer.output_shapes(op.name, specs)

@@ -1,20 +1,23 @@
 """The one point through which every op runs."""
 
-import inspect
 import time
 from collections.abc import Sequence
+from functools import cached_property
+from inspect import Parameter, Signature
 from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 
+from autodist.backend.base import Array, Kernel
 from autodist.core.context import Context, current
 from autodist.core.decide import Token, scalar_mark, scalar_token
+from autodist.core.flight import Flight
 from autodist.core.node import Outlet
 from autodist.core.op import Declaration
 from autodist.core.resolve import Step
-from autodist.core.tape import OpNode, Recipe, TensorWrapper
-from autodist.core.tensor import Tensor, from_host
+from autodist.core.tape import OpNode, Recipe, saved
+from autodist.core.tensor import Tensor, as_tensor
 from autodist.core.twins import shared, twinned
 
 OPS: dict[str, "Op"] = {}
@@ -22,7 +25,7 @@ OPS: dict[str, "Op"] = {}
 
 
 class Tagged(int):
-    """An int that tells an interceptor more than its value, and so reaches it as it is."""
+    """An int that tells an interpreter more than its value, and so reaches it as it is."""
 
 
 _SCALARS = (float, int, bool, complex, type(None))
@@ -32,25 +35,22 @@ _NUMBERS: Any = ((int, int), (float, np.floating), (complex, np.complexfloating)
 @twinned
 def _dispatch(op: "Op", /, *operands: Any, **attrs: Any) -> Any:
     context, operands = current(), tuple(map(_operand, operands))
-    if context.interceptor is not None:
-        return context.interceptor(op, operands, attrs)
+    if context.modes.interpreters:
+        return context.modes.interpreters[-1].op(op, operands, attrs)
+    step = resolved(context, op, operands, attrs)
+    return op.expanded(operands, attrs) if step.expands else run_step(context, step, operands)
+
+
+def resolved(context: Context, op: "Op", operands: Sequence[Any], attrs: dict[str, Any]) -> Step:
     tokens: list[Token] = []
-    needed, mask = [], 0
+    needed, mask, taping = [], 0, context.modes.grad_enabled
     for x in operands:
         tokens.append(x._spec if isinstance(x, Tensor) else x if x is None else scalar_token(x))
-        needed.append(context.grad_enabled and isinstance(x, Tensor) and x._node is not None)
+        needed.append(taping and isinstance(x, Tensor) and x._node is not None)
         mask += mask + needed[-1]
     key = (op, *tokens, mask, *attrs.items())
     step = context.cache.get(key)
-    if step is None:
-        step = context.remember(key, Step(context, op, tuple(tokens), attrs, needed))
-    if step.expands:
-        assert op.expansion is not None
-        return op.expansion(*operands, **attrs)
-    return run_step(context, step, operands)
-
-
-_SIGNATURE = inspect.signature(lambda *operands, **attrs: None)
+    return step or context.remember(key, Step(context, op, tuple(tokens), attrs, needed))
 
 
 class Op(Declaration):
@@ -58,11 +58,31 @@ class Op(Declaration):
 
     def __init__(self, name: str, operands: str, **declaration: Any) -> None:
         super().__init__(name, operands, **declaration)
-        self.__signature__ = _SIGNATURE  # `inspect` finds none in a compiled `__call__`
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"an op named {name!r} is already declared.")
 
     __call__ = _dispatch
+
+    def expanded(self, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        assert self.expansion is not None
+        return self.expansion(*operands, **attrs)
+
+    @cached_property
+    def __signature__(self) -> Signature:
+        """`inspect` finds none in a compiled `__call__`."""
+        kinds = {
+            name.lstrip("*"): Parameter.VAR_POSITIONAL if "*" in name else Parameter.POSITIONAL_ONLY
+            for name in self.operands.split()
+        }
+        keywords = [(name, Parameter.KEYWORD_ONLY) for name in self.keywords if name not in kinds]
+        return Signature([Parameter(*each) for each in (*kinds.items(), *keywords)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_named, (self.name,)
+
+
+def op_named(name: str) -> Op:
+    return OPS[name]
 
 
 def _operand(value: Any) -> Any:
@@ -75,7 +95,7 @@ def _operand(value: Any) -> Any:
     for kind, family in _NUMBERS:
         if isinstance(value, (kind, family)):
             return kind(value)
-    return from_host(value)
+    return as_tensor(value)
 
 
 @shared
@@ -88,29 +108,40 @@ def run_step(context: Context, step: Step, operands: Sequence[Any]) -> Any:
         context.op_began = time.perf_counter()
     for position, move in step.moves:
         parts[position], marks[position] = move.run(context, parts[position], marks[position])
-    data = None if step.kernel is None else context.quiet.copy().run(step.kernel, *parts)
     mark = hash((step.digest, *marks))
-    if step.single:
-        result: Any = Tensor(data, step.spec, mark)
-        outputs = [result]
+    if step.starts:
+        data: Any = Flight(context, step.starts, parts, mark)
+    elif step.kernel is None:
+        data = None
+    elif step.op.shared:
+        data = _shared_result(context, step.kernel, parts[0], mark)
     else:
-        outputs = list(map(Tensor, data or repeat(None), step.specs, count(mark)))
-        result = tuple(outputs)
+        data = context.quiet.copy().run(step.kernel, *parts)
+    results = [data] if step.single else list(data or repeat(None, len(step.specs)))
     for position, move in step.closing:
-        output = outputs[position]
-        output._data, _ = move.run(context, output._data, output._fingerprint)
+        results[position], _ = move.run(context, results[position], mark + position)
+    outputs = list(map(Tensor, results, step.specs, count(mark)))
 
     if recipe is not None:
-        saved = _save(step, recipe, operands, parts, outputs) if recipe.saves else ()
+        values = _save(step, recipe, operands, parts, outputs) if recipe.saves else ()
         parents = [x._node if need else None for x, need in zip(operands, step.needed)]
-        node = OpNode(next(context.tape_order), recipe, parents, saved, step.taped_specs)
+        node = OpNode(next(context.tape_order), recipe, parents, values, step.taped_specs)
         if len(step.taped_specs) == 1:
-            outputs[0]._node = node
+            outputs[0]._join(node)
         else:
             for index in range(len(step.taped_specs)):
-                outputs[index]._node = Outlet(next(context.tape_order), node, index)
+                outputs[index]._join(Outlet(next(context.tape_order), node, index))
     for observer in observers:
         observer(step, operands, outputs)
+    return outputs[0] if step.single else tuple(outputs)
+
+
+def _shared_result(context: Context, kernel: Kernel, part: Array, mark: int) -> Array:
+    """Whether it is found changes memory alone: not the tape, nor any fingerprint."""
+    result = context.results.get((mark, "result"))
+    if result is None or context.results.get((mark, "operand")) is not part:
+        result = context.quiet.copy().run(kernel, part)
+        context.results[mark, "operand"], context.results[mark, "result"] = part, result
     return result
 
 
@@ -122,7 +153,7 @@ def _save(
     outputs: Sequence[Tensor],
 ) -> list[Any]:
     """An operand is saved as it was moved, so that backward need not move it again."""
-    saved = []
+    values = []
     for position in recipe.saves:
         if position >= recipe.operands:
             value = outputs[position - recipe.operands]
@@ -131,5 +162,5 @@ def _save(
             if position in step.moved:
                 spec = step.moved[position]
                 value = Tensor(parts[position], spec, value._fingerprint, value._node)
-        saved.append(TensorWrapper(value) if isinstance(value, Tensor) else value)
-    return saved
+        values.append(saved(value) if isinstance(value, Tensor) else value)
+    return values

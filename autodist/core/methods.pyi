@@ -361,6 +361,9 @@ class Methods:
         """The running sum along `dim`."""
     def cumsum_(self, dim: builtins.int, *, dtype: DTypeLike | None = None) -> Tensor:
         """`cumsum`, in place."""
+    @property
+    def data(self) -> Tensor:
+        """The same value, cut off from the tape. A write into it still reaches this tensor."""
     def deg2rad(self) -> Tensor:
         """Degrees as radians, element by element."""
     def deg2rad_(self) -> Tensor:
@@ -368,7 +371,7 @@ class Methods:
     def det(self) -> Tensor:
         """`linalg.det`."""
     def detach(self) -> Tensor:
-        """The same value, cut off from the tape."""
+        """The same value, cut off from the tape. A write into it still reaches this tensor."""
     def detach_(self) -> Tensor:
         """Cuts this tensor off from the tape."""
     @property

@@ -5,35 +5,23 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
-from autodist.core.context import current
-from autodist.layout.dtypes import as_dtype, bfloat16, float16
+from autodist.core.context import current, setting
+from autodist.layout.dtypes import DType, as_dtype, bfloat16, float16
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Switch:
-    """Sets a field of the rank's context within a `with` block or a decorated function."""
-
-    def __init__(self, field: str, value: Any) -> None:
-        self._field, self._value = field, value
-        self._before: list[Any] = []
-
-    def __enter__(self) -> None:
-        context = current()
-        self._before.append(getattr(context, self._field))
-        setattr(context, self._field, self._value)
-
-    def __exit__(self, *error: object) -> None:
-        setattr(current(), self._field, self._before.pop())
+class _Switch(setting):
+    """Changes modes within a `with` block or a decorated function."""
 
     def __call__(self, fn: F) -> F:
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with _Switch(self._field, self._value):  # simulated ranks share the decorated function
+            with setting(**self._changes):  # simulated ranks share the decorated function
                 return fn(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             # The switch holds while the generator runs, and not while its caller does.
-            switch, steps = _Switch(self._field, self._value), fn(*args, **kwargs)
+            switch, steps = setting(**self._changes), fn(*args, **kwargs)
             resume, message = steps.send, None
             while True:
                 try:
@@ -51,7 +39,17 @@ class _Switch:
 
 def no_grad() -> _Switch:
     """Nothing is taped inside this context, which also works as a decorator: `@no_grad()`."""
-    return _Switch("grad_enabled", False)
+    return _Switch(grad_enabled=False)
+
+
+def enable_grad() -> _Switch:
+    """Ops are taped inside this context, even within `no_grad`."""
+    return _Switch(grad_enabled=True)
+
+
+def autocast_dtype() -> DType | None:
+    """The dtype in which matrix products run here, or None outside `autocast`."""
+    return current().modes.autocast
 
 
 def no_sync() -> _Switch:
@@ -59,7 +57,7 @@ def no_sync() -> _Switch:
 
     The next backward outside it, a clip or an optimizer step reduces them once.
     """
-    return _Switch("sync_gradients", False)
+    return _Switch(sync_gradients=False)
 
 
 def autocast(dtype: Any) -> _Switch:
@@ -70,4 +68,4 @@ def autocast(dtype: Any) -> _Switch:
     """
     if dtype is not None and (dtype := as_dtype(dtype)) not in (bfloat16, float16):
         raise ValueError(f'autocast: dtype is {dtype}; use "bfloat16", "float16" or None.')
-    return _Switch("autocast", dtype)
+    return _Switch(autocast=dtype)

@@ -1,8 +1,7 @@
-"""Carries out reshard plans on buffers, one tensor at a time."""
+"""Carries out routes on buffers, one tensor at a time."""
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from autodist.backend import backend_for
@@ -11,8 +10,8 @@ from autodist.comm import collectives
 from autodist.comm.channel import Channel, Steps
 from autodist.comm.header import UNKNOWN, Call
 from autodist.core.context import Context
-from autodist.layout.spec import Spec, digest
-from autodist.plan.route import plan_reshard
+from autodist.layout.spec import Spec
+from autodist.plan.route import route
 from autodist.plan.stages import (
     AllReduce,
     Collective,
@@ -22,6 +21,7 @@ from autodist.plan.stages import (
     Take,
     all_reduce_bytes,
 )
+from autodist.plan.staging import stages_of
 
 
 class CommEvent(NamedTuple):
@@ -51,36 +51,12 @@ class Move:
         self.backend = backend_for(source.device)
         self.adopts = not source.holds(context.rank)
         self.keeps = target.holds(context.rank)
-        self.plan = digest(f"{source.digest} {target.digest}")
-        route = f"{source} -> {list(target.placements or ()) or 'plain'} on {source.mesh}"
+        self.route = route(source, target)
+        path = f"{source} -> {list(target.placements or ()) or 'plain'} on {source.mesh}"
         if None is not target.mesh != source.mesh:
-            route += f" to {target.mesh}"
+            path += f" to {target.mesh}"
         names = [stage.name for stage in stages if isinstance(stage, AllReduce | Exchange)]
-        self.what = f"{' and '.join(names)} for {op}: {route}".encode()
-
-    @cached_property
-    def bucket_key(self) -> tuple[object, ...] | None:
-        """Moves with one key can travel together. None if the move must run alone.
-
-        The key depends on global facts only, so all members of a group fill their buckets alike.
-        """
-        source, target = self.source, self.target
-        if source.mesh is None or target.mesh not in (None, source.mesh) or not self.stages:
-            return None
-        # Only a plain reduction or a plain gather has the same stages on all ranks of its group.
-        coarse, fine = (source, target) if source.layout.partial else (target, source)
-        nested = all(
-            new[: len(old)] == old for old, new in zip(coarse.layout.dims, fine.layout.dims)
-        )
-        *local, last = self.stages
-        if not nested or target.layout.partial or source.device != target.device:
-            return None
-        if not isinstance(last, AllReduce | Exchange) or not all(
-            isinstance(s, Take | Fill) for s in local
-        ):
-            return None
-        kind = last.reduce and last.reduce.value
-        return last.name, last.axes, kind, source.dtype, source.mesh._hash
+        self.what = f"{' and '.join(names)} for {op}: {path}".encode()
 
     def run(
         self, context: Context, part: Array, fingerprint: int, stop: int | None = None
@@ -89,7 +65,7 @@ class Move:
 
         With `stop`, only the stages before that one run.
         """
-        backend, dtype = self.backend, self.source.dtype
+        backend, dtype = self.backend, self.source.storage
         channel = context.channel if backend.device != "meta" else None
         for stage in self.stages[:stop]:
             if isinstance(stage, Fill):
@@ -102,12 +78,14 @@ class Move:
                 if channel is None:
                     part = pretend(context, [self], [stage], [part])()[0]
                     continue
-                call = Call(self.plan, UNKNOWN if self.adopts else fingerprint, self.what)
+                call = Call(self.route.digest, UNKNOWN if self.adopts else fingerprint, self.what)
                 steps = collective_steps(channel, call, self, stage, part)
                 part = channel.run(steps)
                 fingerprint = call.fingerprint
         if not self.keeps:
             return None, fingerprint
+        if stop is None and (wanted := self.target.storage) != dtype:
+            part = backend.cast(part, wanted)
         if self.target.device != backend.device:
             part = backend_for(self.target.device).from_host(backend.to_host(part))
         return part, fingerprint
@@ -116,7 +94,7 @@ class Move:
 def move_between(context: Context, op: str, source: Spec, target: Spec) -> Move:
     key = (Move, op, source, target)
     return context.cache.get(key) or context.remember(
-        key, Move(context, op, source, target, plan_reshard(source, target, context.rank))
+        key, Move(context, op, source, target, stages_of(source, target, context.rank))
     )
 
 
@@ -141,7 +119,7 @@ def _exchange(
     channel: Channel, call: Call, move: Move, stage: Exchange, pieces: Sequence[Array | None]
 ) -> Steps[Array]:
     backend, source = move.backend, move.source
-    out: Array = None if stage.shape is None else backend.empty(stage.shape, source.dtype)
+    out: Array = None if stage.shape is None else backend.empty(stage.shape, source.storage)
     slots = [None if index is None else out[index] for index in stage.receives]
     steps = collectives.exchange(
         channel, call, backend, stage.name, stage.group, pieces, slots, source.nbytes
@@ -162,7 +140,7 @@ def pretend(
     On the meta device it holds, until then, about as much as the real one does. A real one may end
     sooner, which is allowed for by counting the inboxes of the newest one alone.
     """
-    backend, dtype, head = moves[0].backend, moves[0].source.dtype, stages[0]
+    backend, dtype, head = moves[0].backend, moves[0].source.storage, stages[0]
     results = [None if s.shape is None else backend.full(s.shape, 0, dtype) for s in stages]
     held, inboxes = [], []
     if backend.device == "meta":
@@ -184,7 +162,7 @@ def pretend(
 
 def announce(context: Context, moves: Sequence[Move], stages: Sequence[Collective]) -> None:
     move, stage = moves[0], stages[0]
-    itemsize = move.source.dtype.itemsize
+    itemsize = move.source.storage.itemsize
     if isinstance(stage, AllReduce):
         elements = sum(math.prod(each.shape or ()) for each in stages)
         own = stage.group.index(context.rank)

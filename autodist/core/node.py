@@ -1,6 +1,6 @@
 """The tape's nodes. Edges point from a result to its operands only, so there are no cycles."""
 
-import weakref
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -48,19 +48,35 @@ class Node:
         )
 
 
+_serials = itertools.count()
+
+
 @shared
 class Leaf(Node):
-    """A tensor whose gradient accumulates in its `grad`, lying as `grad_spec`.
+    """All that a tensor has for being trained. The tensor keeps it for life, frozen or moved, and
+    it knows nothing of the tensor, so backward does the same whether or not that is still alive.
 
-    `label` tells the guard which parameter this is, where two might have equal values.
+    Attributes:
+        grad: The accumulated gradient.
+        grad_spec: How that lies once it is reduced.
+        spread: From a spec to one that is cut further, if the gradient is to be.
+        label, mark: The hash of its name, and its value's fingerprint. They tell the guard which
+            parameter a gradient belongs to.
+        serial: When it was made.
     """
 
-    __slots__ = ("grad_spec", "label", "tensor")
+    __slots__ = ("frozen", "grad", "grad_spec", "label", "mark", "serial", "spread")
 
-    def __init__(self, tensor: Any, spec: Spec) -> None:
-        self.order, self.spec, self.parents, self.hooks = -1, spec, (), None
-        self.grad_spec, self.label = spec.reduced, 0
-        self.tensor = weakref.ref(tensor)
+    def __init__(self, spec: Spec, mark: int) -> None:
+        self.order, self.parents, self.hooks = -1, (), None
+        self.label, self.mark, self.serial, self.frozen = 0, mark, next(_serials), False
+        self.grad: Any = None
+        self.spread: Callable[[Spec], Spec] | None = None
+        self.lay_out(spec)
+
+    def lay_out(self, spec: Spec, spread: Callable[[Spec], Spec] | None = None) -> None:
+        self.spec, self.spread = spec, spread or self.spread
+        self.grad_spec = self.spread(spec.reduced) if self.spread else spec.reduced
 
 
 class Joint(Node):

@@ -57,8 +57,8 @@ class Declaration:
         vjp: A function for each operand name, or for several, as in "q k v", returning a tuple.
             It is written in ops. Its parameters say what the tape saves: `g` is the output's
             gradient, an operand's or output's name reads that buffer, and `x_meta` is a meta-only
-            copy of `x`. For a starred operand, `index` says whose gradient is wanted. The engine
-            undoes broadcasting and promotion. Operands left out have no gradient.
+            copy of `x`. A starred operand's returns a list, with a gradient where `needed` is True.
+            The engine undoes broadcasting and promotion. Operands left out have no gradient.
         expansion: In place of `vjp`, the op written in other ops. It runs when gradients are
             needed, which gives a fused backward kernel gradients of any order.
         dtypes: From the operands' common dtype to the dtype that they are cast to, followed by
@@ -70,6 +70,8 @@ class Declaration:
         scales: Operands through which `linear` holds alone, when the other is a finite scalar.
         exact: The kernel only selects or moves elements, so half precision need not be widened.
         forwards: The gradient passes on in whatever layout it has.
+        shared: While a result lives, the same call of this op of one operand reuses its buffer.
+        attrs: Attributes that neither the rule, the kernel nor `dtypes` names.
         samples: Calls from which the op's tests are generated.
     """
 
@@ -88,7 +90,35 @@ class Declaration:
     scales: str = ""
     exact: bool = False
     forwards: bool = False
+    shared: bool = False
+    attrs: str = ""
     samples: Sequence[Sample] = ()
+
+    def __post_init__(self) -> None:
+        operands = self.operands.replace("*", "").split()
+        # The rule and the kernel take the operands by position, under any names.
+        fixed = len(operands) - ("*" in self.operands)
+        named = [*self.attrs.split(), *_after(self.dtypes, 1)]
+        named += [*_after(self.rule, fixed), *_after(self.kernel, fixed + 1)]
+        self.keywords = [name for name in dict.fromkeys(named) if name != "frame"]
+        """The names of all its attributes."""
+        for what, names in (("vjp", self.vjp), ("aside", [self.aside]), ("scales", [self.scales])):
+            self._require(what, " ".join(names).split(), operands)
+        values = [*operands, *self.outputs.replace("*", "").split()]
+        readable = ["g", *values, *(f"{name}_meta" for name in values), *self.keywords]
+        readable += ["needed"] if "*" in self.operands else []
+        for key, function in self.vjp.items():
+            self._require(f"the VJP of {key}", parameters_of(function), readable)
+        if self.vjp and self.expansion:
+            raise TypeError(f"{self.name}: it has both a vjp and an expansion; give one of them.")
+
+    def _require(self, what: str, names: Sequence[str], known: Sequence[str]) -> None:
+        for name in names:
+            if name not in known:
+                raise TypeError(
+                    f"{self.name}: {what} names {name!r}, which the op lacks; use one of "
+                    f"{', '.join(known)}."
+                )
 
     def operand_names(self, count: int) -> list[str]:
         """The name of each of `count` operands; a starred name repeats."""
@@ -104,6 +134,14 @@ def parameters_of(function: Callable[..., Any]) -> Sequence[str]:
     if code is None:
         return list(inspect.signature(function).parameters)
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _after(function: Any, count: int) -> Sequence[str]:
+    """The parameters of `function` that `count` positional arguments leave unfilled."""
+    if not callable(function):
+        return []
+    code = getattr(function, "__code__", None)
+    return parameters_of(function)[count if code is None else min(count, code.co_argcount) :]
 
 
 def named_by(function: Callable[..., Any], available: Mapping[str, Any]) -> dict[str, Any]:

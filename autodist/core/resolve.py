@@ -10,14 +10,14 @@ from autodist.backend import backend_for
 from autodist.backend.base import Backend, Frame, Kernel
 from autodist.core.context import Context
 from autodist.core.decide import Decision, Token, decide, reference_kernel
-from autodist.core.move import Move
+from autodist.core.move import Move, move_between
 from autodist.core.op import Declaration, named_by
 from autodist.core.tape import Recipe
 from autodist.core.twins import shared
 from autodist.layout import dtypes
 from autodist.layout.spec import Spec
 from autodist.layout.split import Box, box_shape
-from autodist.plan.route import Windows, plan_reshard
+from autodist.plan.staging import Windows, stages_of
 
 
 @shared
@@ -29,6 +29,7 @@ class Step:
         frame: This rank's boxes, or None if it computes nothing.
         moves: (operand, move) pairs that run before the kernel.
         kernel: From the operands' parts to the output's, or to a tuple of them.
+        starts: The moves that it starts in place of a kernel.
         closing: (output, move) pairs that reduce 0-d outputs.
         moved: The specs of those operands that the tape saves as moved, by position.
         recipe: How to tape the op, if any operand needs a gradient.
@@ -38,7 +39,8 @@ class Step:
 
     __slots__ = (
         *("attrs", "closing", "decision", "digest", "expands", "frame", "kernel", "moved", "moves"),
-        *("needed", "op", "plain", "recipe", "single", "spec", "specs", "taped_specs"),
+        *("needed", "op", "plain", "recipe", "single", "spec", "specs", "starts"),
+        "taped_specs",
     )
 
     def __init__(
@@ -58,6 +60,7 @@ class Step:
         self.single = op.outputs == "out"
         self.moves: list[tuple[int, Move]] = []
         self.closing: list[tuple[int, Move]] = []
+        self.starts: list[Move] = []
         self.moved: dict[int, Spec] = {}
         self.kernel: Kernel | None = None
         self.frame: Frame | None = None
@@ -78,10 +81,16 @@ class Step:
         elif any(self.needed) and all(dtypes.is_float(spec.dtype) for spec in self.taped_specs):
             self.recipe = Recipe(op, attrs, specs, self.needed, decision.linear)
         joint = self.recipe is not None and len(self.taped_specs) != 1
-        self.plain = not (self.kernel is None or self.moves or self.moved or self.closing or joint)
+        more = self.moves or self.moved or self.closing or joint or op.shared
+        self.plain = self.kernel is not None and not more
 
     def _prepare(self, context: Context, tokens: Sequence[Token], decision: Decision) -> None:
         rank, name = context.rank, self.op.name
+        if decision.starts is not None:
+            what, targets = decision.starts
+            pairs: Any = zip(decision.inputs, targets, strict=True)
+            self.starts = [move_between(context, what, *pair) for pair in pairs]
+            return
         boxes: list[Box] = []
         for position, (source, target) in enumerate(zip(tokens, decision.inputs)):
             if not isinstance(source, Spec) or target is None:
@@ -90,14 +99,14 @@ class Step:
             windows = _windows(decision, position, target)
             boxes.append((windows or target).box(rank))
             stays = source is target and windows is None
-            stages = [] if stays else plan_reshard(source, target, rank, windows)
-            if stages or source.device != target.device:
+            stages = [] if stays else stages_of(source, target, rank, windows)
+            if stages or (source.device, source.storage) != (target.device, target.storage):
                 self.moves.append((position, Move(context, name, source, target, stages)))
             if windows is None and (source.layout, source.device) != (target.layout, target.device):
                 self.moved[position] = target
         for position, (source, target) in enumerate(zip(decision.outputs, self.specs)):
             if source is not target:
-                stages = plan_reshard(source, target, rank)
+                stages = stages_of(source, target, rank)
                 self.closing.append((position, Move(context, name, source, target, stages)))
         if self.spec.holds(rank):
             frame = self.frame = Frame(
@@ -105,7 +114,7 @@ class Step:
                 tuple(boxes),
                 tuple(spec.shape for spec in decision.outputs),
                 tuple(spec.box(rank) for spec in decision.outputs),
-                self.spec.dtype,
+                decision.outputs[0].storage,
                 box_shape(self.spec.box(rank)),
             )
             backend = backend_for(self.spec.device)
@@ -131,9 +140,9 @@ def _windows(decision: Decision, position: int, target: Spec) -> Windows | None:
     if signature is None:
         return None
     by_dim = {
-        dim: (window, signature.outputs[0].index(signature.inputs[position][dim]))
-        for (operand, dim), window in signature.windows.items()
-        if operand == position and target.layout.dims[dim]
+        dim: (signature.windows[position, dim], signature.outputs[0].index(factor))
+        for dim, factor in enumerate(signature.inputs[position])
+        if (position, dim) in signature.windows and target.layout.dims[dim]
     }
 
     def box(rank: int) -> Box:
@@ -155,7 +164,7 @@ def _kernel(
     frame: Frame,
 ) -> Kernel:
     """The op's kernel on this device, with the casts before and after it."""
-    results, single = [spec.dtype for spec in decision.outputs], op.outputs == "out"
+    results, single = [spec.storage for spec in decision.outputs], op.outputs == "out"
     if backend.device == "meta":
         if (sharing := backend.fused(op.name, decision.compute)) is not None:
             return partial(sharing, frame=frame)
@@ -165,7 +174,9 @@ def _kernel(
         )
 
     compute = decision.compute
-    if backend.fused(op.name, compute) is None and not op.exact:
+    given = decision.inputs if op.exact else [*decision.inputs, *decision.outputs]
+    widened = any(spec and spec.storage != spec.dtype for spec in given)
+    if widened or (backend.fused(op.name, compute) is None and not op.exact):
         compute = dtypes.accumulator(compute)
     available = {**attrs, "frame": frame}
     named, aside = zip(op.operand_names(len(tokens)), tokens), op.aside.split()
@@ -177,7 +188,7 @@ def _kernel(
         kernel = partial(fused, **named_by(fused, available))
     else:
         kernel = reference_kernel(backend.xp, op, available)
-    casts = [i for i in decision.casts if (s := decision.inputs[i]) and s.dtype != compute]
+    casts = [i for i in decision.casts if (s := decision.inputs[i]) and s.storage != compute]
     asarray, result = backend.xp.asarray, results[0]
     if prepared is not None and not casts and set(results) == {compute}:
         return kernel
@@ -202,5 +213,5 @@ def _needs_no_wrapper(kernel: Kernel, decision: Decision) -> bool:
     if not (isinstance(kernel, np.ufunc) and output.shape and output.dtype.kind == "f"):
         return False
     # A Python scalar takes the array's dtype.
-    alike = all(spec is None or spec.dtype == output.dtype for spec in inputs)
-    return alike and f"{output.dtype.char * len(inputs)}->{output.dtype.char}" in kernel.types
+    alike = all(spec is None or spec.storage == output.storage for spec in inputs)
+    return alike and f"{output.storage.char * len(inputs)}->{output.storage.char}" in kernel.types

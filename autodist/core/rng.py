@@ -1,7 +1,4 @@
-"""The random stream: a seed, and the number of random ops that have run since.
-
-While a function is captured the stream stands still, and each use of it is recorded instead.
-"""
+"""The random stream: a seed, and the number of random ops that have run since."""
 
 import math
 import operator
@@ -9,20 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from autodist.core.context import current
+from autodist.core.context import Stream, current
+from autodist.core.interpreters import primitive
 from autodist.layout.split import Shape
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
+@primitive
 def seed(n: int) -> None:
     """Restarts the random stream. Every rank must use the same `n`; without a call it is 0."""
-    context = current()
-    if context.tracer is not None:
-        context.tracer.stream("seed", operator.index(n), gives=False)
-    else:
-        context.seed, context.draws = operator.index(n), 0
+    rewind_stream((operator.index(n), 0))
 
 
 @contextmanager
@@ -35,39 +30,34 @@ def fork_rng() -> Iterator[None]:
         rewind_stream(position)
 
 
+@primitive
 def stream_position() -> Any:
-    """Where the stream stands, for `rewind_stream`."""
-    context = current()
-    if context.tracer is not None:
-        return context.tracer.stream("stream_position")
-    return context.seed, context.draws
+    """The seed and the number of draws, for `rewind_stream`."""
+    return current().stream[:2]
 
 
+@primitive
 def rewind_stream(position: Any) -> None:
     context = current()
-    if context.tracer is not None:
-        context.tracer.stream("rewind_stream", position, gives=False)
-    else:
-        context.seed, context.draws = position
+    context.stream = Stream(position[0], position[1], context.stream.assembled)
 
 
+@primitive
 def next_key() -> int:
     """The Threefry key of one random op. Every rank takes it, even with no part of the result."""
     context = current()
-    if context.tracer is not None:
-        return context.tracer.stream("next_key")
-    context.draws += 1
-    return _mix(_mix(context.seed) + context.draws * _GOLDEN)
+    seed, draws, assembled = context.stream
+    context.stream = Stream(seed, draws + 1, assembled)
+    return _mix(_mix(seed) + (draws + 1) * _GOLDEN)
 
 
+@primitive
 def elements_before(shape: Shape) -> int:
     """How far into the whole batch's draw a microbatch of this shape begins."""
-    context = current()
-    if context.tracer is not None:
-        return context.tracer.stream("elements_before", *shape)
-    if not (context.rows and shape) or shape[0] % context.rows:
+    modes = current().modes
+    if not (modes.rows and shape) or shape[0] % modes.rows:
         return 0  # dim 0 is neither the batch nor a multiple of it
-    return context.rows_before * math.prod(shape) // context.rows
+    return modes.rows_before * math.prod(shape) // modes.rows
 
 
 def _mix(value: int) -> int:

@@ -29,17 +29,32 @@ class TensorWrapper:
     def __init__(self, x: Tensor, no_need_buffer: bool = False) -> None:
         if no_need_buffer:
             x = meta_only(x._spec)
-        self._rebuild = x._saved()
-        self._data = x._data if self._rebuild is None else None
-        self._spec, self._fingerprint, self._node = x._spec, x._fingerprint, x._node
+        self._data, self._spec, self._fingerprint = x._data, x._spec, x._fingerprint
+        self._node = x._node
+        self._rebuild: Callable[[], Tensor] | None = None
 
     def recover(self) -> Tensor:
         """The saved tensor, still joined to the tape."""
         data = self._data if self._rebuild is None else self._rebuild()._data
         return Tensor(data, self._spec, self._fingerprint, self._node)
 
+    def _drop(self, rebuild: Callable[[], Tensor]) -> None:
+        """Lets the buffer go, for `rebuild` to make again."""
+        self._data, self._rebuild = None, rebuild
+
     def __repr__(self) -> str:
         return f"TensorWrapper({Tensor(self._data, self._spec, self._fingerprint, self._node)})"
+
+
+@shared
+def saved(x: Tensor) -> TensorWrapper:
+    """Saves `x` for backward, without its buffer if the modes know how to get that back."""
+    wrapper, modes = TensorWrapper(x), current().modes
+    if x._fingerprint in modes.rebuilds and (rebuild := modes.rebuilds[x._fingerprint](x._spec)):
+        wrapper._drop(rebuild)
+    elif modes.on_save is not None:
+        modes.on_save(wrapper)
+    return wrapper
 
 
 class VjpCall(NamedTuple):
@@ -87,34 +102,36 @@ class Recipe:
         for key, function in op.vjp.items():
             owners = key.split()
             positions = [i for i in range(len(needed)) if names[i] in owners]
-            for targets in [[i] for i in positions] if key == starred else [positions]:
-                if any(needed[i] for i in targets):
-                    planned.append((function, targets, len(owners) > 1))
+            if any(needed[i] for i in positions):
+                planned.append((function, positions, len(owners) > 1 or key == starred))
         read = {name for function, _, _ in planned for name in parameters_of(function)}
         self.saves = [position for position, name in enumerate(names) if name in read]
         self.constants: list[Any] = []
+        places = {position: place for place, position in enumerate(self.saves, 1)}
 
         def constant(value: Any) -> int:
             self.constants.append(value)
             return len(self.saves) + len(self.constants)
 
-        def argument(name: str, target: int) -> int | list[int]:
+        def argument(name: str) -> int | list[int]:
             base = name.removesuffix("_meta")
             if name == "g":
                 return 0
             if name in attrs:
                 return constant(attrs[name])
-            if name == "index":
-                return constant(target - names.index(starred))
+            if name == "needed":
+                return constant(needed[names.index(starred) :])
+            if base not in names:
+                raise TypeError(f"{op.name}: its gradient needs the keyword argument {name!r}.")
             picks = [
-                1 + self.saves.index(i) if name == base else constant(spec and meta_only(spec))
+                places[i] if name == base else constant(spec and meta_only(spec))
                 for i, spec in enumerate(specs)
                 if names[i] == base
             ]
             return picks if base == starred else picks[0]
 
         self.calls = [
-            VjpCall(fn, at, _picker([argument(name, at[0]) for name in parameters_of(fn)]), joint)
+            VjpCall(fn, at, _picker(list(map(argument, parameters_of(fn)))), joint)
             for fn, at, joint in planned
         ]
 
@@ -151,14 +168,14 @@ class OpNode(Joint):
         if self.saved is None and recipe.saves:  # by a backward inside a hook of this one
             self.refuse_freed()
         values = [grad]
-        for position, saved in zip(recipe.saves, self.saved or ()):
-            if type(saved) is TensorWrapper:
-                saved = saved.recover()
+        for position, value in zip(recipe.saves, self.saved or ()):
+            if type(value) is TensorWrapper:
+                value = value.recover()
                 if 0 <= (output := position - recipe.operands) < len(self.specs):
                     # An output is saved without its node, which would be a cycle.
                     many = len(self.specs) > 1
-                    saved._node = Outlet(next(current().tape_order), self, output) if many else self
-            values.append(saved)
+                    value._join(Outlet(next(current().tape_order), self, output) if many else self)
+            values.append(value)
         values += recipe.constants
         grads: list[Any] = [None] * recipe.operands
         for function, targets, pick, joint in recipe.calls:

@@ -1,19 +1,23 @@
 """The tensor: a spec, this rank's part, and its place on the tape."""
 
+import sys
+import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from autodist.backend import backend_for
 from autodist.backend.base import Array
-from autodist.core.context import current
+from autodist.comm.site import user_depth
+from autodist.core.context import current, setting
+from autodist.core.interpreters import primitive
 from autodist.core.move import move_between
 from autodist.core.node import HookHandle, Leaf, Node
 from autodist.core.twins import shared
 from autodist.core.world import ProcessMesh
-from autodist.layout.dtypes import DType, as_dtype, float32, is_float
+from autodist.layout.dtypes import DType, as_dtype, bfloat16, float32, is_float
 from autodist.layout.layout import Placements
 from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
@@ -29,12 +33,13 @@ else:
 class Tensor(Methods):
     """An array whose parts lie on a process mesh, or a plain one that lies on this rank.
 
-    Make one with `to_tensor`, `shard_tensor`, `from_local` or a creation op. Tensors have value
-    semantics: changing one in place changes no other, and nothing that the tape has saved.
+    Make one with `to_tensor`, `shard_tensor`, `from_local` or a creation op. Changing one in
+    place changes nothing that the tape has saved, and no other tensor but the one that it views.
     """
 
     # A buffer is never written while anything else can see it; in-place ops rebind `_data`.
-    __slots__ = ("__weakref__", "_data", "_fingerprint", "_grad", "_is_view", "_node", "_spec")
+    # Other files read these fields, and change them only through the methods at the end.
+    __slots__ = ("__weakref__", "_data", "_fingerprint", "_leaf", "_node", "_spec", "_view")
     __array_ufunc__ = None  # makes `ndarray * x` defer to the tensor
 
     def __init__(self, data: Array, spec: Spec, fingerprint: int, node: Node | None = None) -> None:
@@ -42,8 +47,8 @@ class Tensor(Methods):
         self._spec = spec
         self._fingerprint = fingerprint
         self._node = node
-        self._grad: Tensor | None = None
-        self._is_view = False
+        self._leaf: Leaf | None = None
+        self._view: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -89,13 +94,16 @@ class Tensor(Methods):
     def requires_grad(self, value: bool) -> None:
         if not value:
             self._node = None
+            if self._leaf is not None:
+                self._leaf.frozen = True
         elif self._node is None:
             if not is_float(self.dtype):
                 raise TypeError(
                     f"only real floating-point tensors have gradients, and this one is "
                     f"{self.dtype}; cast it, or leave stop_gradient=True."
                 )
-            self._node = Leaf(self, self._spec)
+            self._node = leaf = self._as_leaf()
+            self._view, leaf.frozen = None, False
 
     @property
     def stop_gradient(self) -> bool:
@@ -110,7 +118,7 @@ class Tensor(Methods):
     def grad(self) -> "Tensor | None":
         """A leaf's accumulated gradient, in its own layout with Replicate for Partial."""
         about_to_use_gradients()
-        return self._grad
+        return None if self._leaf is None else self._leaf.grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
@@ -122,7 +130,7 @@ class Tensor(Methods):
                 f"grad: got {value.dtype}{list(value.shape)} for a tensor that is "
                 f"{self.dtype}{list(self.shape)}; shape and dtype must match."
             )
-        self._grad = value
+        self._as_leaf().grad = value
 
     def register_hook(self, fn: Callable[["Tensor"], "Tensor | None"]) -> HookHandle:
         """Has backward call `fn` with this tensor's reduced gradient; a result replaces it."""
@@ -138,7 +146,7 @@ class Tensor(Methods):
     def numpy(self) -> np.ndarray:
         """A copy of the global value. Collective over the mesh, unless the tensor is replicated."""
         context, spec = current(), self._spec
-        self._require_values()
+        about_to_read(self)
         move = move_between(context, "numpy()", spec, spec.whole)
         part, _ = move.run(context, self._data, self._fingerprint)
         return np.array(backend_for(spec.device).to_host(part), order="C")
@@ -159,6 +167,12 @@ class Tensor(Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a tensor's value is always copied on the way out; drop copy=False.")
+        if self._node is not None and self.shape and current().modes.grad_enabled:
+            warnings.warn(
+                f"NumPy reads {self._spec}, which needs a gradient, and none will flow through "
+                "the result. Use autodist's function, or say so with x.detach() or x.numpy().",
+                stacklevel=user_depth(),
+            )
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
@@ -213,8 +227,9 @@ class Tensor(Methods):
         return f"{type(self).__name__}({', '.join(fields)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
-        twin = object.__new__(type(self))
-        Tensor.__init__(twin, self._data, self._spec, self._fingerprint)
+        twin = object.__new__(self._kind())
+        Tensor.__init__(twin, None, self._spec, self._fingerprint)
+        self._lend(twin)
         twin.requires_grad = self.requires_grad
         return twin
 
@@ -224,49 +239,109 @@ class Tensor(Methods):
         state = data, self._spec, share, self._fingerprint, self.requires_grad
         return _unpickled, (type(self), *state)
 
-    def _require_values(self) -> None:
-        if (tracer := current().tracer) is not None:
-            tracer.refuse_read(self)
-        spec = self._spec
-        if spec.hollow:
-            raise RuntimeError(
-                f"this tensor, {spec}, is meta-only: it keeps its shape and layout but no buffer, "
-                "so its values cannot be read. Save the tensor itself where its values are needed."
-            )
-        if not spec.holds(rank := current().rank):
-            raise RuntimeError(
-                f"rank {rank} is outside {spec.mesh}, so it cannot read this tensor; reshard it to "
-                "a mesh with this rank, or read it on the mesh's ranks only."
-            )
+    @property
+    def _grad(self) -> "Tensor | None":
+        return None if self._leaf is None else self._leaf.grad
 
-    def _saved(self) -> Callable[[], "Tensor"] | None:
-        """What the tape calls to get this value back, if it should not keep the buffer."""
-        return None
+    def _as_leaf(self) -> Leaf:
+        """This tensor's gradient, hooks and name, which it has from the first call on."""
+        if self._leaf is None:
+            self._leaf = Leaf(self._spec, self._fingerprint)
+        return self._leaf
+
+    def _snapshot(self) -> "Tensor":
+        """Another tensor with this value and node, so that changing one spares the other."""
+        twin = Tensor(None, self._spec, self._fingerprint, self._node)
+        self._lend(twin)
+        return twin
 
     def _become(self, value: "Tensor") -> None:
-        """Takes another tensor's value and layout, keeping this one's identity and gradient."""
-        if (tracer := current().tracer) is not None:
-            tracer.before_write(self)
+        """Takes another tensor's value and layout, keeping this one's identity and node."""
+        for listener in current().modes.on_write:
+            listener(self)
         value._lend(self)
-        self._fingerprint = value._fingerprint
+        self._fingerprint, self._view = value._fingerprint, None
+        if self._leaf is not None:
+            self._leaf.mark = value._fingerprint
         if value._spec is not self._spec:
             self._respecify(value._spec)
+
+    def _respecify(self, spec: Spec) -> None:
+        self._spec = spec
+        if self._leaf is not None:
+            self._leaf.lay_out(spec)
+
+    def _join(self, node: Node | None) -> "Tensor":
+        """Takes this place on the tape."""
+        self._node = node
+        return self
+
+    def _views(self, view: Any) -> "Tensor":
+        """Notes where a write into this tensor goes on to; see `ops.array.views`."""
+        self._view = view
+        return self
+
+    def _own_buffer(self) -> None:
+        """Copies the buffer if anything else can see it, so that a kernel may write to it."""
+        is_shared = sys.getrefcount(self._data) > 2  # this tensor's reference, and the argument
+        data = self._data
+        if data is not None and (is_shared or data.base is not None or not data.flags.c_contiguous):
+            self._data = data.copy(order="C")
 
     def _lend(self, other: "Tensor") -> None:
         """Shares this tensor's buffer with `other`."""
         other._data = self._data
 
-    def _respecify(self, spec: Spec) -> None:
-        self._spec = spec
-        if isinstance(self._node, Leaf):
-            old, self._node = self._node, Leaf(self, spec)
-            self._node.hooks, self._node.label = old.hooks, old.label
+    def _kind(self) -> type["Tensor"]:
+        """The class of a copy."""
+        return type(self)
+
+    _is_made = True
+    """False while making its buffer is put off."""
+    _stacked: Callable[[Any], "Tensor"]
+    """`stack`, which lies above this layer."""
 
 
+@primitive
 def about_to_use_gradients() -> None:
-    """A captured function may not."""
-    if (tracer := current().tracer) is not None:
-        tracer.refuse_gradients()
+    """Comes before any use of a tensor's `grad`."""
+
+
+@primitive
+def about_to_read(x: Tensor) -> None:
+    """Comes before a tensor's values leave the runtime, and raises if this rank has none."""
+    spec = x._spec
+    if spec.hollow:
+        raise RuntimeError(
+            f"this tensor, {spec}, is meta-only: it keeps its shape and layout but no buffer, "
+            "so its values cannot be read. Save the tensor itself where its values are needed."
+        )
+    if not spec.holds(rank := current().rank):
+        raise OutsideMeshError(
+            f"rank {rank} is outside {spec.mesh}, so it cannot read this tensor; reshard it to "
+            "a mesh with this rank, or read it on the mesh's ranks only."
+        )
+    if isinstance(x._data, Placeholder):
+        x._data.refuse()
+
+
+class OutsideMeshError(RuntimeError):
+    """A rank has tried to read a tensor of a mesh that it is not in."""
+
+
+class Placeholder:
+    """What an interpreter may leave in a tensor in place of its buffer."""
+
+    __slots__ = ()
+
+    def refuse(self) -> None:
+        """Raises the error for reading it."""
+        raise NotImplementedError
+
+
+def in_agreed_order(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Parameters by name and age, and so alike on all ranks however each has listed them."""
+    return sorted(tensors, key=lambda x: (x._as_leaf().label, x._as_leaf().serial))
 
 
 def _unpickled(
@@ -280,7 +355,7 @@ def _unpickled(
             "pickle x.numpy(), or use checkpoint.save, which loads on any rank."
         )
     tensor = object.__new__(kind)
-    part = None if data is None else backend_for(spec.device).from_host(data)
+    part = None if data is None else backend_for(spec.device).from_host(data.astype(spec.storage))
     Tensor.__init__(tensor, part, spec, fingerprint)
     tensor.requires_grad = grad
     return tensor
@@ -288,10 +363,15 @@ def _unpickled(
 
 def host_array(data: Any, dtype: Any = None) -> np.ndarray:
     """`data` as an array, perhaps not a copy. Python floats become float32; arrays keep theirs."""
-    if hasattr(data, "__cuda_array_interface__"):
+    if type(data).__module__.partition(".")[0] == "torch" and hasattr(data, "detach"):
+        data = data.detach().cpu()
+        is_bfloat16 = str(data.dtype) == "torch.bfloat16"  # which NumPy cannot take from it
+        data = data.float().numpy().astype(bfloat16) if is_bfloat16 else data.numpy(force=True)
+    elif hasattr(data, "__cuda_array_interface__"):
         gpu = backend_for("cuda")
         data = gpu.to_host(gpu.xp.from_dlpack(data))
-    array = np.asarray(data)
+    with setting(grad_enabled=False):  # whoever asks for host data means to leave the tape
+        array = np.asarray(data)
     if array.dtype.kind in "OUS":
         raise TypeError(f"expected a tensor, an array or numbers, but got {type(data).__name__}.")
     first = data
@@ -306,8 +386,9 @@ def host_array(data: Any, dtype: Any = None) -> np.ndarray:
 
 def content_fingerprint(array: np.ndarray) -> int:
     """Host data that all ranks should agree on is known to the guard by its content."""
-    if not current().checks_values:
-        return next(current().tape_order) + 1  # never compared between ranks, but still distinct
+    context = current()
+    if not (context.checks_values or context.modes.marks_content):
+        return next(context.tape_order) + 1  # never compared, but still distinct
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return hash((zlib.crc32(content.data), *array.shape))
 
@@ -320,7 +401,19 @@ def from_host(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
 
 
 def as_tensor(data: Any) -> Tensor:
-    return data if isinstance(data, Tensor) else from_host(data)
+    """A list with tensors that need gradients is stacked, so that they get them."""
+    if isinstance(data, Tensor):
+        return data
+    return Tensor._stacked(data) if needs_gradient(data) else from_host(data)
+
+
+def needs_gradient(data: Any) -> bool:
+    """Whether this is a tensor that ops would tape now, or a nested list with one."""
+    if isinstance(data, Tensor):
+        return data._node is not None and current().modes.grad_enabled
+    if not isinstance(data, list | tuple) or set(map(type, data)) <= {float, int, bool}:
+        return False
+    return any(map(needs_gradient, data))
 
 
 def meta_only(spec: Spec) -> Tensor:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from autodist.backend import resolve_device
-from autodist.comm.collectives import agree, gather_objects
+from autodist.backend import backend_for, resolve_device
+from autodist.comm.collectives import agree, all_reduce, gather_objects
 from autodist.comm.header import UNKNOWN, Call
 from autodist.core.context import current
+from autodist.core.interpreters import primitive
 from autodist.layout.mesh import Axes, Mesh, axis_index, group_along
+from autodist.layout.placement import ReduceType
 from autodist.layout.spec import digest
 
 
@@ -39,6 +41,17 @@ def confirm(what: str, group: tuple[int, ...], fingerprint: int = UNKNOWN) -> No
         agree(channel, Call(digest(what), fingerprint, what.encode()), group)
 
 
+def anyone(what: str, group: tuple[int, ...], flag: bool) -> bool:
+    """Whether any member's `flag` is set."""
+    channel = current().channel
+    if channel is None or len(group) == 1:
+        return flag
+    call, mine = Call(digest(what), UNKNOWN, what.encode()), np.array([flag], np.float32)
+    steps = all_reduce(channel, call, backend_for("cpu"), group, mine, ReduceType.kRedSum)
+    return bool(channel.run(steps)[0])
+
+
+@primitive
 def share(what: str, group: tuple[int, ...], value: object) -> list[Any]:
     """Each member's small `value`, in group order. With no peers to ask, all have this rank's."""
     channel = current().channel

@@ -72,7 +72,7 @@ class DataLoader:
         self._shuffle, self._drop_last = bool(shuffle), drop_last
         self._mesh = mesh
         self._cuts = () if mesh is None else _cuts(mesh, placements)
-        self._seed, self._epoch, self._position = current().seed, 0, 0
+        self._seed, self._epoch, self._position = current().stream.seed, 0, 0
         self._resumes = False
         """Whether the next batch comes from a loaded position."""
         self._sample: Any = None
@@ -205,8 +205,7 @@ class DataLoader:
         part = rows[(slice(None), *box_slices(spec.box(current().rank)[1:]))]
         x = from_local(part, mesh, placements, shape=spec.shape)
         # The guard then tells ranks that are at different places in the data, or in other orders.
-        x._fingerprint = hash((spec.digest, mark))
-        return x
+        return Tensor(x._data, x._spec, hash((spec.digest, mark)))
 
 
 def _plain(field: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from autodist.backend import backend_for
 from autodist.comm.site import short_site, user_site
-from autodist.core.context import current, setting
+from autodist.core.context import current, observing
 from autodist.core.dispatch import OPS
 from autodist.core.move import CommEvent
 from autodist.core.node import Node, Outlet
@@ -27,14 +27,14 @@ def no_implicit_comm() -> Iterator[None]:
 
     def refuse(event: CommEvent) -> None:
         hidden = event.op in OPS and event.op not in ("reshard", "from_local")
-        if hidden and event.source.shape and not current().in_backward:
+        if hidden and event.source.shape and not current().modes.in_backward:
             raise RuntimeError(
                 f"no_implicit_comm: {event.op} at {short_site(user_site())} needs a hidden "
                 f"{event.name}, to bring {event.source} to {list(event.target.placements or ())}; "
                 "reshard that operand yourself, or lay the operands out alike."
             )
 
-    with setting(comm_observers=[refuse, *current().comm_observers]):
+    with observing(comm_observers=[refuse, *current().comm_observers]):
         yield
 
 
@@ -51,7 +51,7 @@ def detect_anomaly() -> Iterator[None]:
         for node in filter(None, (x._node for x in outputs)):
             (node.parents[0] if isinstance(node, Outlet) else node).site = site  # type: ignore[union-attr]
         # A VJP may mask a NaN of its own making, so in backward only its results are judged.
-        if not context.in_backward and (place := _first_nan(outputs)):
+        if not context.modes.in_backward and (place := _first_nan(outputs)):
             cause = "; an operand had one already" if _first_nan(operands) else ""
             raise FloatingPointError(
                 f"detect_anomaly: {step.op.name} gave a NaN on rank {context.rank}, {place}, at "
@@ -67,7 +67,7 @@ def detect_anomaly() -> Iterator[None]:
                 f"{place}; the forward op ran {line}."
             )
 
-    with setting(
+    with observing(
         op_observers=[*context.op_observers, after_op],
         gradient_observers=[*context.gradient_observers, after_node],
     ):

@@ -124,4 +124,7 @@ def _reducing() -> bool:
     modules = {
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
     }
-    return "autodist.ops.distributed.buckets" in modules and "autodist.parallel.zero" not in modules
+    return (
+        "autodist.ops.distributed.buckets" in modules
+        and "autodist.parallel.gathering" not in modules
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 from autodist.comm.header import Call, read_header
 from autodist.comm.site import short_site, user_site
-from autodist.core.context import current, setting
+from autodist.core.context import current, observing
 from autodist.core.move import CommEvent
 from autodist.core.resolve import Step
 from autodist.core.tensor import Tensor
@@ -44,7 +44,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         events.append({"name": name, **span, **where, "args": details})
 
     def after_op(step: Step, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        ended, phase = time.perf_counter(), "backward" if context.in_backward else "forward"
+        ended, phase = time.perf_counter(), "backward" if context.modes.in_backward else "forward"
         details = {"result": str(step.spec), "phase": phase, "line": short_site(user_site())}
         record("op", step.op.name, context.op_began, ended, **details)
 
@@ -60,7 +60,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 
     channel: Any = context.channel
     earlier = channel and channel.on_wait
-    with setting(
+    with observing(
         op_observers=[*context.op_observers, after_op],
         comm_observers=[*context.comm_observers, on_exchange],
     ):

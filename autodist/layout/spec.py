@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from autodist.layout.dtypes import DType, bool_
+from autodist.layout.dtypes import DType, bool_, float16, float32
 from autodist.layout.layout import Layout, Placements, layout_of, replicated
 from autodist.layout.mesh import Mesh, count_along, index_along
 from autodist.layout.placement import Placement, ReduceType
@@ -64,7 +64,12 @@ class Spec:
     @cached_property
     def nbytes(self) -> int:
         """The size of the global value."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.storage.itemsize
+
+    @property
+    def storage(self) -> DType:
+        """The dtype of the buffers. A part of a float16 value may be too large for float16."""
+        return float32 if self.layout.partial and self.dtype == float16 else self.dtype
 
     @property
     def reduced(self) -> "Spec":

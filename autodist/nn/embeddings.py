@@ -8,7 +8,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn import functional, init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.spellings.options import device_name
 

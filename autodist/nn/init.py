@@ -10,7 +10,7 @@ from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.ops import clip, exp, full, rand, randn
 from autodist.ops.array.creation import place_of
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 from autodist.ops.nn.activations import rough_normal_quantile
 from autodist.ops.nn.gelu import normal_cdf
 

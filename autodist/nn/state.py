@@ -8,7 +8,7 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.nn.members import Members
 from autodist.nn.parameter import Parameter
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 
 
 class UnmatchedKeys(NamedTuple):

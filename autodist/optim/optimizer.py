@@ -1,17 +1,18 @@
 """What all optimizers share: parameter groups, state, and the layout in which a step runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
-from autodist.core.tensor import Tensor, about_to_use_gradients, meta_only
+from autodist.core.tensor import Tensor, about_to_use_gradients, in_agreed_order, meta_only
 from autodist.layout.dtypes import accumulator
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import zeros, zeros_like
 from autodist.ops.array.shape import broadcast_like
+from autodist.ops.array.views import overwrite
 from autodist.ops.distributed.buckets import laid_together
-from autodist.ops.distributed.placing import laid_as, overwrite
+from autodist.ops.distributed.placing import laid_as
 
 Update: TypeAlias = tuple[Tensor, Tensor, dict[str, Any]]
 """One parameter's weight, gradient and state, whose tensors share one layout."""
@@ -22,6 +23,9 @@ class Optimizer:
 
     A step runs in the layout of each parameter's gradient, and the state lies there too.
     """
+
+    _shard: Callable[[Sequence[Tensor]], None] | None = None
+    """What `shard_optimizer` does to parameters, also to those that are added later."""
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self.defaults = defaults
@@ -47,6 +51,8 @@ class Optimizer:
             raise ValueError(f"{name}: a parameter is in two groups; list a tied one only once.")
         group = {**self.defaults, **param_group, "params": list(dict.fromkeys(params))}
         self._check(group)
+        if self._shard is not None:
+            self._shard(group["params"])
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -54,24 +60,27 @@ class Optimizer:
         about_to_use_gradients()
         for group in self.param_groups:
             for each in group["params"]:
-                each._grad = None if set_to_none or each._grad is None else zeros_like(each._grad)
+                each._as_leaf().grad = (
+                    None if set_to_none or each._grad is None else zeros_like(each._grad)
+                )
 
     @no_grad()
     def step(self) -> None:
         """Updates every parameter that has a gradient. Every rank must call it."""
         about_to_use_gradients()
         for group in self.param_groups:
-            params = [each for each in group["params"] if each._grad is not None]
-            if any(each._grad._spec.hollow and not each._spec.hollow for each in params):
+            params = in_agreed_order(each for each in group["params"] if each._grad is not None)
+            grads: list[Any] = [each._grad for each in params]
+            if any(g._spec.hollow and not each._spec.hollow for each, g in zip(params, grads)):
                 raise RuntimeError(
                     "step: a plain parameter was used on a mesh that this rank is outside, so its "
                     "gradient is not here; place it on that mesh, with shard_tensor or parallelize."
                 )
             specs, moments = list(map(step_spec, params)), self._moments(group)
-            grads = laid_together("step", [each._grad for each in params], specs)
+            grads = laid_together("step", grads, specs)
             weights, updates = list(map(laid_as, params, specs)), []
             for each, weight, grad, spec in zip(params, weights, grads, specs):
-                each._grad = grad
+                each._as_leaf().grad = grad
                 updates.append((weight, grad, self._state_of(each, spec, moments)))
             self._update(group, updates)
             weights = laid_together("step", weights, [each._spec for each in params])
@@ -194,7 +203,7 @@ class Optimizer:
 
 def step_spec(param: Tensor) -> Spec:
     """How a parameter's reduced gradient lies."""
-    return param._node.grad_spec if isinstance(param._node, Leaf) else param._spec.reduced
+    return param._as_leaf().grad_spec
 
 
 def _moment_spec(param: Tensor) -> Spec:

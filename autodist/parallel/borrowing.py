@@ -22,16 +22,24 @@ def slots_of(modules: Iterable[Module], *, buffers: bool = False) -> list[Slot]:
 class StandingIn:
     """Puts `tensors` in the slots for a block. A class, since a generator is slower to enter."""
 
-    __slots__ = ("_slots", "_tensors")
+    __slots__ = ("_marks", "_originals", "_slots", "_tensors")
 
     def __init__(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> None:
         self._slots, self._tensors = slots, tensors
 
     def __enter__(self) -> None:
-        originals = [module.__dict__[name] for module, name in self._slots]
+        self._originals = [module.__dict__[name] for module, name in self._slots]
+        self._marks = [x._fingerprint for x in self._tensors]
         for (module, name), x in zip(self._slots, self._tensors):
             module.__dict__[name] = x
-        self._tensors = originals
 
     def __exit__(self, *_: object) -> None:
-        self.__enter__()  # swaps the originals back
+        for (module, name), x in zip(self._slots, self._originals):
+            module.__dict__[name] = x
+
+    def changed(self) -> str | None:
+        """The name of a stand-in that the block has changed or replaced, which would be lost."""
+        for (module, name), mark in zip(self._slots, self._marks):
+            if getattr(module.__dict__.get(name), "_fingerprint", None) != mark:
+                return f"{type(module).__name__}.{name}"
+        return None

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from autodist.core.context import current
-from autodist.core.node import Leaf
 from autodist.core.tensor import Tensor
 from autodist.core.world import ProcessMesh
 from autodist.layout.mesh import axis_index
@@ -38,7 +37,7 @@ class _Relay:
         spec = along(x._spec, self._axis, None)
         if spec is x._spec:
             return None
-        state = (x._fingerprint, x._node, current().grad_enabled)
+        state = (x._fingerprint, x._node, current().modes.grad_enabled)
         if self._last is None or self._last[0]() is not x or self._last[1] != state:
             self._last = weakref.ref(x, self._forget), state, laid_as(x, spec)
         return (self._last[2], *args[1:])
@@ -146,8 +145,7 @@ def parallelize(
                         "ColwiseParallel() head."
                     )
     for name, x in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(x._node, Leaf):
-            x._node.label = digest(name)
+        x._as_leaf().label = digest(name)
         spec = onto(x._spec, mesh)
         if index is not None and x in cuts:
             spec = along(spec, mesh.dim_names[index], cuts[x][1])

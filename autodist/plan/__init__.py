@@ -1,1 +1,1 @@
-"""Sharding rules and reshard plans. Pure: every rank reaches the same decisions."""
+"""Sharding rules and routes. Pure: every rank reaches the same decisions."""

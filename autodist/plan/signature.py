@@ -64,11 +64,22 @@ class Signature:
         return [tuple(1 if f is None else seen[f][0] for f in dims) for dims in self.outputs]
 
 
+class Start(NamedTuple):
+    """Moves of all of an op's operands to `targets`, which reports say are for `what`."""
+
+    what: str
+    targets: Sequence[Spec]
+
+
 class Placed(NamedTuple):
-    """A rule's answer when it fixes the specs itself, as reshard and the creation ops do."""
+    """A rule's answer when it fixes the specs itself, as reshard and the creation ops do.
+
+    With `starts` the op has no kernel: it starts those moves, and its result holds their `Flight`.
+    """
 
     inputs: Sequence[Spec | None]
     outputs: Sequence[Spec]
+    starts: Start | None = None
 
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""The stages of a reshard plan, as one rank carries them out."""
+"""The stages of a route, as one rank carries them out."""
 
 import math
 from collections.abc import Callable
@@ -47,8 +47,8 @@ class Exchange:
     None stands for nothing. With `reduce`, every reply has the result's shape and they are
     combined in group order. A rank that only sends has no result, and its `shape` is None.
 
-    The indices are worked out when first used, so planning for a huge group lists no peers.
-    `known_elements` is what `sends` adds up to, where the planner can tell without them.
+    The indices are worked out when first used, so a dry run of a huge group lists no peers.
+    `known_elements` is what `sends` adds up to, where that is known without them.
     """
 
     name: str

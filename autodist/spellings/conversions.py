@@ -11,13 +11,13 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array.conversion import to_device
 from autodist.ops.array.shape import broadcast_like
-from autodist.ops.array.views import write
+from autodist.ops.array.views import is_view, write
 from autodist.ops.distributed import placing
 from autodist.ops.hints import DTypeLike, Number, TensorLike
 from autodist.spellings import shapes
 from autodist.spellings.deriving import alias, attribute, method
 from autodist.spellings.elementwise import imag, real
-from autodist.spellings.identity import is_view, rebind
+from autodist.spellings.identity import rebind
 from autodist.spellings.lifting import named
 from autodist.spellings.modes import is_grad_enabled
 from autodist.spellings.options import device_name

@@ -67,12 +67,10 @@ def backward(
     weights = [None] * len(outputs) if grad_tensors is None else _listed(grad_tensors)
     if len(weights) != len(outputs):
         raise ValueError(f"backward: got {len(weights)} gradients for {len(outputs)} tensors.")
-    if inputs is None and not create_graph:
-        seeds = [gradients._seed("backward", *each) for each in zip(outputs, weights)]
-        gradients.accumulate(seeds, bool(retain_graph))
-        return
     if inputs is None:
-        raise not_built("backward", "create_graph=True without inputs", "list them, or use grad")
+        seeds = [gradients._seed("backward", *each) for each in zip(outputs, weights)]
+        gradients.accumulate(seeds, bool(retain_graph or create_graph), create_graph)
+        return
     targets = list({id(x): x for x in _listed(inputs)}.values())
     found = grad(outputs, targets, weights, retain_graph, create_graph, allow_unused=True)
     for x, g in zip(targets, found):

@@ -5,19 +5,13 @@ from autodist.core.node import Leaf
 from autodist.core.tensor import Tensor
 
 
-def is_view(x: Tensor) -> bool:
-    """Whether a write into `x` is meant for another tensor."""
-    return x._is_view
-
-
 def rebind(x: Tensor, value: Tensor) -> Tensor:
     """Gives `x` the shape, layout and place on the tape of `value`, and returns it."""
-    taping = current().grad_enabled
+    taping = current().modes.grad_enabled
     if x._node is not None and (isinstance(x._node, Leaf) or not taping):
         raise RuntimeError(
             "this tensor needs a gradient, so its shape cannot change in place; use the form "
             "without the underscore."
         )
     x._become(value)
-    x._node = value._node
-    return x
+    return x._join(value._node)

@@ -12,13 +12,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _taping(enabled: bool, function: Any = None) -> Any:
-    switch = Switch("grad_enabled", bool(enabled))
+    switch = Switch(grad_enabled=bool(enabled))
     return switch if function is None else switch(function)
 
 
 def is_grad_enabled() -> bool:
     """Whether ops are being taped on this rank."""
-    return current().grad_enabled
+    return current().modes.grad_enabled
 
 
 @overload

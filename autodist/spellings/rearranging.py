@@ -10,11 +10,11 @@ import numpy as np
 from autodist import ops
 from autodist.core.tensor import Tensor
 from autodist.ops.array.slicing import slice_along
+from autodist.ops.array.views import is_view
 from autodist.ops.hints import Axes, ShapeLike
 from autodist.ops.rules import checked_int, checked_shape
 from autodist.spellings.arguments import checked_dim, checked_dims, not_built, unpacked
 from autodist.spellings.deriving import method
-from autodist.spellings.identity import is_view
 from autodist.spellings.shapes import flatten, transpose
 
 __all__ = [

@@ -108,5 +108,4 @@ def placed(array: np.ndarray, mesh: ProcessMesh, placements: Sequence[Placement]
         turn = (index_along(mesh, axes, rank) - first) % count
         part = np.where(turn == 0, array + taken, np.where(turn == 1, -taken, np.zeros_like(array)))
     cut = [Replicate() if each.is_partial() else each for each in placements]
-    x._data = shard_tensor(part, mesh, cut, array.dtype)._data
-    return x
+    return Tensor(shard_tensor(part, mesh, cut, x._spec.storage)._data, x._spec, x._fingerprint)

@@ -80,10 +80,14 @@ class Trace(list[Record]):
     """An op observer that keeps every op's first output."""
 
     def __call__(self, step: Step, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        if step.starts:  # its result has no values
+            return
         specs = [x._spec for x in operands if isinstance(x, Tensor)]
         site = "" if (site := user_site()).startswith(threading.__file__) else site
         y = outputs[0]
-        self.append(Record(step.op.name, site, current().in_backward, specs, y._spec, y._data))
+        self.append(
+            Record(step.op.name, site, current().modes.in_backward, specs, y._spec, y._data)
+        )
 
 
 def _values(traces: Sequence[Trace]) -> list[tuple[Record, list[np.ndarray]]]:

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodist.autograd.function import tensors_in
 from autodist.autograd.gradients import grad
 from autodist.core.context import current, setting
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
 from autodist.core.rng import fork_rng
 from autodist.core.tensor import Tensor, as_tensor
+from autodist.core.trees import tensors_in
 from autodist.core.world import share
 from autodist.layout import dtypes
 from autodist.ops import isinf, where
 from autodist.ops.array.creation import zeros_like
-from autodist.ops.distributed.placing import laid_as, overwrite
+from autodist.ops.array.views import overwrite
+from autodist.ops.distributed.placing import laid_as
 
 _ELEMENTWISE = 64
 """Inputs with at most this many elements are checked one by one."""
@@ -62,7 +63,7 @@ def gradcheck(fn: Callable[..., Any], inputs: Any, *, order: int = 1) -> bool:
     nodes = {x: x._node for x in checked}
     try:
         for x in checked:
-            x._node = Leaf(x, x._spec)
+            x._join(Leaf(x._spec, x._fingerprint))
         with setting(grad_enabled=True):
             for level in range(1, order + 1):
                 check = _Check(outputs, checked, level)
@@ -72,7 +73,7 @@ def gradcheck(fn: Callable[..., Any], inputs: Any, *, order: int = 1) -> bool:
                 checked = checked | dict(zip(check.ups, names))
     finally:
         for x, node in nodes.items():
-            x._node = node
+            x._join(node)
     return True
 
 
@@ -198,12 +199,12 @@ class _Check:
 
     def _nudged(self, x: Tensor, change: Tensor) -> list[Tensor]:
         with no_grad():
-            before = x._data, x._fingerprint
+            before = x._snapshot()
             x._become(laid_as(x + laid_as(change, x._spec) if _sums(x) else x + change, x._spec))
         try:
             return [y.detach() for y in self.outputs()]
         finally:
-            x._data, x._fingerprint = before
+            x._become(before)
 
     def _report(self, x: Tensor, flat: int, wrong: Sequence[_Slopes]) -> str:
         index = tuple(map(int, np.unravel_index(flat, x.shape)))

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from autodist.autograd.function import tensors_in
 from autodist.autograd.gradients import grad
-from autodist.core.context import current, setting
+from autodist.core.context import current, observing
 from autodist.core.tensor import Tensor, host_array
+from autodist.core.trees import tensors_in
 from autodist.core.world import ProcessMesh
 from autodist.layout import dtypes
 from autodist.layout.placement import Replicate
@@ -132,7 +132,7 @@ class _Checker:
                 take(name, x.numpy())
 
         observers = list(traces[rank : rank + 1])
-        with setting(op_observers=observers):
+        with observing(op_observers=observers):
             outputs = tensors_in(self.fn(*inputs))
         for position, y in enumerate(outputs):
             hand(f"output {position}", y)
@@ -144,7 +144,7 @@ class _Checker:
             ups = [
                 np.asarray(np.random.default_rng(i).normal(size=y.shape)) for i, y in taped.items()
             ]
-            with setting(op_observers=observers):
+            with observing(op_observers=observers):
                 found = grad([*taped.values()], [*floats.values()], ups, allow_unused=True)
         for (position, x), g in zip(floats.items(), found):
             hand(f"the gradient of input {position}", zeros_like(x) if g is None else g)

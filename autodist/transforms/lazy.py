@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from autodist.core.context import current, setting
+from autodist.core.context import Modes, current, observing, resuming, setting
 from autodist.core.dispatch import Op
+from autodist.core.interpreters import Interpreter
 from autodist.core.op import named_by
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Tensor, needs_gradient
 from autodist.layout.spec import Spec
 from autodist.ops.distributed.placing import laid_as
 from autodist.plan.signature import Signature
@@ -30,27 +31,24 @@ class Deferred(Tensor):
     communication, and turns the tensor into an ordinary one, so that the others pay nothing."""
 
     __slots__ = ()
+    _is_made = False
 
     @property
     def _data(self) -> Any:
-        with setting(interceptor=None, tracer=None, op_observers=[], grad_enabled=False):
+        with resuming(Modes(grad_enabled=False), current().stream), observing(op_observers=[]):
             self._data = data = _made(_SLOT.__get__(self), self._spec, {})._data
         return data
 
     @_data.setter
     def _data(self, data: Any) -> None:
-        self.__class__ = type(self).__bases__[0]
+        self.__class__ = self._kind()  # type: ignore[assignment]
         self._data = data
 
     def _lend(self, other: Tensor) -> None:
         _defer(other, _SLOT.__get__(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin: Tensor = object.__new__(type(self).__bases__[0])
-        Tensor.__init__(twin, None, self._spec, self._fingerprint)
-        self._lend(twin)
-        twin.requires_grad = self.requires_grad
-        return twin
+    def _kind(self) -> type[Tensor]:
+        return type(self).__bases__[0]
 
 
 @cache
@@ -110,28 +108,31 @@ def _is_elementwise(call: _Call, specs: Sequence[Spec | None]) -> bool:
     )
 
 
-def _intercept(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    target = attrs.get("spec")
-    defers = (
-        op.outputs == "out"
-        and (any(isinstance(x, Deferred) for x in tensors) if tensors else target is not None)
-        and all(spec.mesh is None for spec in [x._spec for x in tensors] + [target] if spec)
-        and not (current().grad_enabled and any(x.requires_grad for x in tensors))
-    )
-    with setting(interceptor=None):
-        if not defers:
-            return op(*operands, **attrs)
-        blanks = [
-            Tensor(None, x._spec.but(hollow=True), x._fingerprint) if isinstance(x, Tensor) else x
-            for x in operands
-        ]
-        blank = op(
-            *blanks, **(attrs if target is None else {**attrs, "spec": target.but(hollow=True)})
+class _Lazy(Interpreter):
+    """Puts off the ops that make plain tensors from nothing, and those that read their results."""
+
+    def op(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        target = attrs.get("spec")
+        defers = (
+            op.outputs == "out"
+            and (any(isinstance(x, Deferred) for x in tensors) if tensors else target is not None)
+            and all(spec.mesh is None for spec in [x._spec for x in tensors] + [target] if spec)
+            and not any(map(needs_gradient, tensors))
         )
-    spec = blank._spec.but(hollow=False)
-    call = _Call(op, [_snapshot(x) for x in operands], attrs, spec)
-    return _defer(Tensor(None, spec, blank._fingerprint), call)
+        if not defers:
+            with self.beneath():
+                return op(*operands, **attrs)
+        hollow = attrs if target is None else {**attrs, "spec": target.but(hollow=True)}
+        with setting(interpreters=()):
+            blank = op(*map(_hollowed, operands), **hollow)
+        spec = blank._spec.but(hollow=False)
+        call = _Call(op, [_snapshot(x) for x in operands], attrs, spec)
+        return _defer(Tensor(None, spec, blank._fingerprint), call)
+
+
+def _hollowed(x: Any) -> Any:
+    return Tensor(None, x._spec.but(hollow=True), x._fingerprint) if isinstance(x, Tensor) else x
 
 
 def _snapshot(x: Any) -> Any:
@@ -153,5 +154,5 @@ def lazy_init() -> Iterator[None]:
     >>> huge.weight.shape
     (1000000, 1000000)
     """
-    with setting(interceptor=_intercept):
+    with _Lazy().pushed():
         yield

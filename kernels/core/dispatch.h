@@ -25,16 +25,18 @@ inline Ref mark_of_scalar(Object x) {
   return is_ordinary(x) ? hash_of(own(PyNumber_Multiply(x, three))) : call(scalar_mark, {x});
 }
 
-// Whether this is a tensor that runs no Python code when it is read or saved.
+// Whether this is a tensor that runs no Python code when it is read.
 inline bool is_bare(Object x) {
-  if (Tensor.is(x)) return true;
-  const Object type = Object(Py_TYPE(x));
-  return Tensor.covers(x) && Tensor.spec.in(x) && attribute(type, names.saved) == Tensor.saved && attribute(type, names.data) == Tensor.reads_data;
+  return Tensor.is(x) || (Tensor.covers(x) && Tensor.spec.in(x) && attribute(Object(Py_TYPE(x)), names.data) == Tensor.reads_data);
 }
 
-inline Ref wrapped(Object x) {
+// Whether the modes may take a saved buffer off the tape.
+inline bool drops_saves(Object context) { return on_save(context) != Py_None || truth(rebuilds(context)); }
+
+// `saved`.
+inline Ref wrapped(Object context, Object x) {
   if (!Tensor.covers(x)) return share(x);
-  if (!is_bare(x)) return call(Object(TensorWrapper.type), {x});
+  if (!is_bare(x) || on_save(context) != Py_None || find(rebuilds(context), Tensor.fingerprint(x))) return call(saved, {x});
   Ref wrapper = TensorWrapper.blank();
   TensorWrapper.data.set(wrapper, Tensor.data(x));
   TensorWrapper.spec.set(wrapper, Tensor.spec(x));
@@ -47,10 +49,10 @@ inline Ref wrapped(Object x) {
 inline void tape(Object context, Object step, Items operands, Items outputs) {
   const Object recipe = Step.recipe(step), specs = Step.taped_specs(step);
   const Items saves(Recipe.saves(recipe)), needed(Step.needed(step));
-  Refs saved(saves.size), parents(operands.size);
+  Refs values(saves.size), parents(operands.size);
   for (Object position : saves) {
     const Py_ssize_t at = as_index(position);
-    saved.push(wrapped(at < operands.size ? operands[at] : outputs[at - operands.size]));
+    values.push(wrapped(context, at < operands.size ? operands[at] : outputs[at - operands.size]));
   }
   for (Py_ssize_t i = 0; i < operands.size; ++i) parents.push(needed[i] == Py_True ? node_of(operands[i]) : share(Py_None));
   const Ref node = OpNode.blank();
@@ -59,7 +61,7 @@ inline void tape(Object context, Object step, Items operands, Items outputs) {
   Node.parents.set(node, tuple_of(parents));
   Node.hooks.set(node, Py_None);
   OpNode.recipe.set(node, recipe);
-  OpNode.saved.set(node, tuple_of(saved));
+  OpNode.saved.set(node, tuple_of(values));
   OpNode.specs.set(node, specs);
   OpNode.linear.set(node, Recipe.linear(recipe));
   OpNode.forwards.set(node, Recipe.forwards(recipe));
@@ -108,7 +110,7 @@ inline Ref run(Object context, Object step, Items operands) {
 // The step that the cache holds for this call, if it holds one.
 inline Ref cached_step(Object context, Object op, Items operands, Object keywords) {
   const Py_ssize_t attrs = keywords ? PyTuple_GET_SIZE(keywords) : 0;
-  const bool taping = truth(Context.grad_enabled(context));
+  const bool taping = truth(grad_enabled(context));
   if (taping && operands.size > 64) return {};
   Refs key(operands.size + attrs + 2);
   key.push(share(op));
@@ -136,7 +138,7 @@ inline Ref cached_step(Object context, Object op, Items operands, Object keyword
 
 inline Ref dispatch(Object reference, Items arguments, Object keywords) {
   const Ref context = call(current, {});
-  if (arguments.size && Context.interceptor(Context.require(context)) == Py_None) {
+  if (arguments.size && !Items(interpreters(Context.require(context))).size) {
     const Items operands(arguments.items + 1, arguments.size - 1);
     const Ref step = cached_step(context, arguments[0], operands, keywords);
     if (step && Step.expands(Step.require(step)) == Py_False) return run(context, step, operands);

@@ -102,7 +102,7 @@ inline void contribute(Object pending, Object node, Ref term) {
 
 // Whether the node's gradient is one term that can be used as it lies.
 inline bool is_ready(Object node, Object terms, Object unsettled) {
-  if (!OpNode.is(node) || !terms || !PyList_CheckExact(terms) || PyList_GET_SIZE(terms) != 1) return false;
+  if (!OpNode.is(node) || !terms || !PyList_CheckExact(terms) || PyList_GET_SIZE(terms) != 1 || !Tensor.covers(PyList_GET_ITEM(terms, 0))) return false;
   if (Items(OpNode.specs(node)).size != 1 || truth(Node.hooks(node)) || OpNode.saved(node) == Py_None) return false;
   const Object spec = Node.spec(node);
   const bool lies_so = spec_of(PyList_GET_ITEM(terms, 0)) == spec;

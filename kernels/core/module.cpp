@@ -55,8 +55,8 @@ Ref learn(Object, Items arguments, Object) {
   const std::string_view name = name_of(x, holder);
   if (name == "Tensor") {
     auto& c = Tensor;
-    c.learn(x, {&c.data, &c.spec, &c.fingerprint, &c.node, &c.grad, &c.is_view});
-    c.saved = attribute(x, names.saved).release(), c.reads_data = attribute(x, names.data).release();
+    c.learn(x, {&c.data, &c.spec, &c.fingerprint, &c.node, &c.leaf, &c.view});
+    c.reads_data = attribute(x, names.data).release();
   } else if (auto& c = TensorWrapper; name == "TensorWrapper") {
     c.learn(x, {&c.data, &c.spec, &c.fingerprint, &c.node, &c.rebuild});
   } else if (auto& c = Node; name == "Node") {
@@ -70,12 +70,18 @@ Ref learn(Object, Items arguments, Object) {
   } else if (auto& c = Step; name == "Step") {
     c.learn(x, {&c.kernel, &c.digest, &c.specs, &c.single, &c.recipe, &c.needed, &c.taped_specs, &c.plain, &c.expands});
   } else if (auto& c = Context; name == "Context") {
-    c.learn(x, {&c.interceptor, &c.grad_enabled, &c.cache, &c.quiet, &c.tape_order, &c.op_observers, &c.gradient_observers});
+    c.learn(x, {&c.modes, &c.cache, &c.quiet, &c.tape_order, &c.op_observers, &c.gradient_observers});
+  } else if (name == "Modes") {
+    const Ref fields = own(PyObject_GetAttrString(x, "_fields"));
+    for (Mode* mode : {&grad_enabled, &interpreters, &rebuilds, &on_save}) {
+      mode->index = as_index(own(PyObject_CallMethod(fields, "index", "s", mode->name)));
+    }
   } else if (auto& c = Walk; name == "Walk") {
     c.learn(x, {&c.pending, &c.needed, &c.unsettled, &c.targets, &c.arrive, &c.between, &c.retain});
   } else {
     const std::pair<const char*, Object*> functions[] = {{"get", &current},       {"scalar_token", &scalar_token}, {"scalar_mark", &scalar_mark},
-                                                         {"run_step", &run_step}, {"fitted", &fitted},             {"merge", &merge}};
+                                                         {"run_step", &run_step}, {"fitted", &fitted},             {"merge", &merge},
+                                                         {"saved", &saved}};
     for (auto [known, place] : functions) {
       if (name == known) return share(*place = Py_NewRef(x));
     }
@@ -91,6 +97,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twins", "Compiled twins of ho
 
 PyMODINIT_FUNC PyInit__twins() {
   const auto text = PyUnicode_InternFromString;
-  names = {text("_data"), text("_node"), text("_spec"), text("_saved"), text("layout"), text("partial"), text("freed"), text("recover")};
+  names = {text("_data"), text("_node"), text("_spec"), text("layout"), text("partial"), text("freed"), text("recover")};
   return PyErr_Occurred() ? nullptr : PyModule_Create(&definition);
 }

@@ -149,14 +149,14 @@ struct Class {
 };
 
 inline struct : Class {
-  Slot data{"_data"}, spec{"_spec"}, fingerprint{"_fingerprint"}, node{"_node"}, grad{"_grad"}, is_view{"_is_view"};
-  Object saved = nullptr, reads_data = nullptr;  // `_saved` and `_data`, which a subclass may override
+  Slot data{"_data"}, spec{"_spec"}, fingerprint{"_fingerprint"}, node{"_node"}, leaf{"_leaf"}, view{"_view"};
+  Object reads_data = nullptr;  // `_data`, which a subclass may override
 
   // `spare` is a tensor that nothing else can see, to be used in place of a new one.
   Ref make(Object new_data, Object new_spec, Object new_fingerprint, Object new_node = Py_None, Ref spare = {}) const {
     Ref x = spare ? std::move(spare) : blank();
     data.set(x, new_data), spec.set(x, new_spec), fingerprint.set(x, new_fingerprint), node.set(x, new_node);
-    grad.set(x, Py_None), is_view.set(x, Py_False);
+    leaf.set(x, Py_None), view.set(x, Py_None);
     return x;
   }
 } Tensor;
@@ -185,16 +185,24 @@ inline struct : Class {
 } Step;
 
 inline struct : Class {
-  Slot interceptor{"interceptor"}, grad_enabled{"grad_enabled"}, cache{"cache"}, quiet{"quiet"}, tape_order{"tape_order"},
-      op_observers{"op_observers"}, gradient_observers{"gradient_observers"};
+  Slot modes{"modes"}, cache{"cache"}, quiet{"quiet"}, tape_order{"tape_order"}, op_observers{"op_observers"},
+      gradient_observers{"gradient_observers"};
 } Context;
 
+// A field of `Modes`, which is a named tuple.
+struct Mode {
+  const char* name;
+  Py_ssize_t index = 0;
+  Object operator()(Object context) const { return Items(Context.modes(context))[index]; }
+};
+inline Mode grad_enabled{"grad_enabled"}, interpreters{"interpreters"}, rebuilds{"rebuilds"}, on_save{"on_save"};
+
 // The Python functions that the twins call, which `learn` is given too.
-inline Object current, scalar_token, scalar_mark, run_step, fitted, merge;
+inline Object current, scalar_token, scalar_mark, run_step, saved, fitted, merge;
 
 // Interned attribute names.
 inline struct {
-  Object data, node, spec, saved, layout, partial, freed, recover;
+  Object data, node, spec, layout, partial, freed, recover;
 } names;
 
 // A subclass of Tensor, or a proxy for one, may run Python code to give these.

@@ -14,7 +14,7 @@
 namespace ad::core {
 
 // Runs a ufunc's inner loop over the buffer of an operand, if nothing but `x`, which has no further
-// use, holds that buffer. `plan` is what `_overwriting` gave. Says whether it did.
+// use, holds that buffer, even weakly. `plan` is what `_overwriting` gave. Says whether it did.
 inline bool overwrite(Object kernel, Items plan, Object x, Items parts) {
   const auto* ufunc = reinterpret_cast<PyUFuncObject*>(kernel);
   const Object target = parts[as_index(plan[0])];
@@ -29,7 +29,7 @@ inline bool overwrite(Object kernel, Items plan, Object x, Items parts) {
     if (Object(Py_TYPE(part)) != plan[2] || !PyArray_ISCARRAY_RO(array)) return false;
     data[i] = PyArray_BYTES(array), steps[i] = PyArray_NDIM(array) ? as_index(plan[3]) : 0;
   }
-  if (!PyArray_CHKFLAGS(out, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE)) return false;
+  if (!PyArray_CHKFLAGS(out, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE) || reinterpret_cast<PyArrayObject_fields*>(out)->weakreflist) return false;
   for (int dim = 0; dim < PyArray_NDIM(out); ++dim) size *= PyArray_DIM(out, dim);
   PyThreadState* const released = size > 4096 ? PyEval_SaveThread() : nullptr;
   ufunc->functions[loop](data, &size, steps, ufunc->data ? ufunc->data[loop] : nullptr);
@@ -58,7 +58,7 @@ inline Ref run_ops(Object, Items arguments, Object) {
       }
       const Object step = tapes ? fields[0] : Step.require(fields[1]);
       const bool single = Step.single(step) == Py_True;
-      if (bare && single && runs_plainly(context, step)) {
+      if (bare && single && !(tapes && drops_saves(context)) && runs_plainly(context, step)) {
         if (!quiet) quiet.emplace(context);
         Refs parts(inputs.size), marks(inputs.size + 1);
         marks.push(share(Step.digest(step)));

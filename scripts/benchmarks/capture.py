@@ -1,6 +1,6 @@
 """Times replay against eager, and the dry run of a 70-billion-parameter GPT.
 
-python scripts/benchmarks/transforms/capture.py
+python scripts/benchmarks/capture.py
 """
 
 import argparse

@@ -10,7 +10,7 @@ import work
 from side_autodist import trainer
 
 import autodist as ad
-from autodist.core.context import current, setting
+from autodist.core.context import current, observing
 from autodist.core.tensor import content_fingerprint
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     context.checks_values = context.channel.guard.checks_values = True
     marks: list[tuple[int, ...]] = []
     observer = [lambda step, operands, _: marks.append((step.digest,) * (1 + len(operands)))]
-    with setting(op_observers=observer), ad.debug.CommDebugMode() as comm:
+    with observing(op_observers=observer), ad.debug.CommDebugMode() as comm:
         step()
     batch = work.batch("small")
 

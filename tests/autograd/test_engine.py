@@ -9,7 +9,7 @@ import pytest
 import autodist as ad
 from autodist import Partial, Replicate, Shard, nn
 from autodist.autograd import TensorWrapper
-from autodist.core.context import setting
+from autodist.core.context import observing
 from autodist.debug import CommDebugMode
 from autodist.nn import functional as F
 from autodist.ops.distributed import buckets
@@ -76,7 +76,7 @@ def test_an_unneeded_gradient_is_neither_computed_nor_sent():
     def main():
         x, w = on_mesh(np.ones((4, 3)), Shard(0)), on_mesh(np.ones((3, 2)), Replicate())
         y, ran = x @ w, []
-        with CommDebugMode() as comm, setting(op_observers=[lambda s, *_: ran.append(s.op.name)]):
+        with CommDebugMode() as comm, observing(op_observers=[lambda s, *_: ran.append(s.op.name)]):
             (grad,) = ad.grad(y, x, y.detach())
         assert "outer_sum" not in ran and comm.get_total_counts() == 0 and w.grad is None
         return grad.tolist()

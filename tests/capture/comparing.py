@@ -4,6 +4,7 @@ import numpy as np
 
 import autodist as ad
 from autodist.core.rng import stream_position
+from autodist.ops.array import views
 from tests.support import samples
 
 
@@ -18,13 +19,19 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(*parts, strict=True)
 
 
+def reaches(x, tensors):
+    """Whether a write into `x` is refused, or goes on to one of `tensors`."""
+    root = views.root_of(x)
+    return root._view is views._READ_ONLY or (root is not x and id(root) in map(id, tensors))
+
+
 def outcome(fn, args, leaves):
     with ad.fork_rng(), ad.debug.CommDebugMode() as comm:
         outputs = fn(*args)
         outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
         grads = samples.gradients(outputs, leaves, 0)
         sent = comm.get_comm_counts(), comm.get_comm_bytes()
-        return outputs, grads, (sent, stream_position(), [x._is_view for x in outputs])
+        return outputs, grads, (sent, stream_position(), [reaches(x, leaves) for x in outputs])
 
 
 def check(eager, captured, *args, extra=(), own=None):

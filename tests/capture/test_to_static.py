@@ -208,15 +208,6 @@ def test_recompute_works_on_either_side_of_to_static():
     check(fn, ad.to_static(lambda x: ad.recompute(fn, x)), leaf(9))
 
 
-def test_a_backward_written_in_python_is_refused():
-    class Reverse(ad.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        backward = staticmethod(lambda ctx, g: -g)
-
-    with pytest.raises(RuntimeError, match="outside to_static"):
-        ad.to_static(Reverse.apply)(leaf(3))
-
-
 def test_arrays_are_inputs_and_structures_come_back():
     Pair = namedtuple("Pair", "low high")
     fn, traces = counted(lambda batch: {"range": Pair(batch["x"].min(), [batch["x"].max(), None])})

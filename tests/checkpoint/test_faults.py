@@ -171,7 +171,7 @@ def assert_refused(path, message, kind=ValueError, change=lambda state: None):
         with pytest.raises(kind, match=message):
             checkpoint.load(path, state)
         assert step_in(state) == 0
-        assert ad.core.context.current().seed == 3
+        assert ad.core.context.current().stream.seed == 3
 
     simulate(main, 3)
 

@@ -42,7 +42,7 @@ MISTAKES = {
     "pass axis=-1": lambda: F.cross_entropy(np.ones((2, 3, 5)), np.zeros((2, 3), int)),
     "not a supported dtype": lambda: ad.ones(2, "float128x"),
     "expected a tensor, an array or numbers": lambda: ad.to_tensor("text"),
-    "clone": lambda: placed(Shard(0)).T.__setitem__(0, 1),
+    "clone": lambda: placed(Shard(0)).to_local().__setitem__(0, 1),
 }
 
 

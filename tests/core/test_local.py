@@ -18,7 +18,7 @@ def test_parts_of_any_sizes_are_rebalanced_and_get_their_own_gradients():
         x = ad.from_local(part, ad.init_mesh(a=3, b=2), [Shard(0), Shard(1)])
         np.testing.assert_array_equal(x._local_value(), value[x.local_slices])
         (slope,) = ad.grad((x * x * x).sum(), part, create_graph=True)
-        np.testing.assert_array_equal(slope, 3 * value[box] ** 2)
+        np.testing.assert_array_equal(slope.detach(), 3 * value[box] ** 2)
         np.testing.assert_array_equal(ad.grad(slope.sum(), part)[0], 6 * value[box])
         return x.shape
 

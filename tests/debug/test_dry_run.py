@@ -13,8 +13,8 @@ from autodist import Replicate, Shard, nn
 from autodist.backend import resolve_device
 from autodist.layout.spec import placed_spec
 from autodist.nn import functional as F
-from autodist.plan.route import plan_reshard
 from autodist.plan.stages import Exchange, index_shape
+from autodist.plan.staging import stages_of
 from tests.support import jobs, layouts
 from tests.support.models import Run
 
@@ -226,7 +226,7 @@ def test_the_planners_byte_counts_equal_the_sum_over_peers():
             placed_spec(shape, ad.float32, mesh, layouts.random_placements(rng, 4, 2), "test")
             for _ in range(2)
         )
-        for stage in plan_reshard(source, target, int(rng.integers(24))):
+        for stage in stages_of(source, target, int(rng.integers(24))):
             if isinstance(stage, Exchange) and stage.known_elements is not None:
                 pieces = [s for i, s in enumerate(stage.sends) if s is not None and i != stage.own]
                 assert stage.sent_elements == sum(math.prod(index_shape(s)) for s in pieces)

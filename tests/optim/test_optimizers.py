@@ -122,7 +122,7 @@ def test_state_lies_as_the_step_does_and_a_fresh_one_has_the_same_keys():
     def main():
         mesh = ad.init_mesh(dp=3)
         weight = ad.nn.Parameter(ad.shard_tensor(WEIGHTS[0], mesh, [Replicate()], "bfloat16"))
-        weight._node.grad_spec = ad.reshard(weight, mesh, [Shard(0)])._spec
+        weight._leaf.grad_spec = ad.reshard(weight, mesh, [Shard(0)])._spec
         frozen = ad.nn.Parameter(WEIGHTS[1], requires_grad=False)
         optimizer = ad.optim.Adam([weight, frozen])
         fresh = optimizer.state_dict()["state"]

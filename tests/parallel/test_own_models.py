@@ -184,8 +184,9 @@ def test_a_loss_module_is_trained_on_the_last_stage():
 @pytest.mark.parametrize(
     ("inputs", "loss_fn", "message"),
     [
-        (lambda x: [x, x], F.mse_loss, "got a list"),
-        (lambda x: (x, None), F.mse_loss, "got a NoneType"),
+        (lambda x: ad.ones(3), F.mse_loss, "dim 0 is the batch"),
+        (lambda x: x, lambda y, t: (y.sum(), t), "gave shape"),
+        (lambda x: x, lambda y, t: None, "gave a NoneType"),
         (lambda x: x, lambda y, t: y - t, "return the mean"),
     ],
 )

@@ -5,9 +5,9 @@ from typing import Any
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
-from autodist.nn.counting import counted_mean
 from autodist.nn.functional.precision import widened
 from autodist.nn.functional.reducing import checked_reduction
+from autodist.ops.array.counting import counted_mean
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn.activations import piecewise_linear
 from autodist.ops.nn.cross_entropy import row_losses

@@ -7,9 +7,9 @@ from functools import partial
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
-from autodist.nn.counting import counted_mean
 from autodist.nn.functional.classification import cross_entropy, target_weights
 from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.ops.array.counting import counted_mean
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.linalg.contraction import linear
 from autodist.spellings.arguments import not_built

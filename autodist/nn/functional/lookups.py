@@ -5,7 +5,8 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.precision import widened
 from autodist.ops.array.lookup import scatter_like
-from autodist.ops.distributed.placing import laid_as, overwrite
+from autodist.ops.array.views import overwrite
+from autodist.ops.distributed.placing import laid_as
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn import embedding as table
 

@@ -5,9 +5,9 @@ import warnings
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
-from autodist.nn.counting import counted_mean
 from autodist.nn.functional.precision import widened
 from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.ops.array.counting import counted_mean
 from autodist.ops.hints import TensorLike
 from autodist.plan.signature import broadcast_shape
 

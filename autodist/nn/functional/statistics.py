@@ -10,12 +10,11 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.precision import rounded_once, widened
 from autodist.ops.array.reduction import reduced
-from autodist.ops.array.views import write
-from autodist.ops.distributed.placing import clone, overwrite
+from autodist.ops.array.views import overwrite, write
+from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import Axes, TensorLike
 from autodist.ops.nn.pools import window_sum
 from autodist.ops.rules import checked_int, floating
-from autodist.transforms.recompute import replaying
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,7 +47,7 @@ def _scaled(
 
 def _track(running: Any, now: Tensor, momentum: Tensor | float) -> None:
     """Moves a running statistic towards `now`, averaged over its first dim."""
-    if running is not None and not replaying():
+    if running is not None:
         now = ops.mean(now, 0) if now.shape[0] > 1 else now
         overwrite(running, widened(running) * (1 - momentum) + now.reshape(-1) * momentum)
 

@@ -10,10 +10,9 @@ from autodist.nn import init
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.nn.settings import Configured
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.spellings.options import device_name
-from autodist.transforms.recompute import replaying
 
 
 class _Affine(Configured):
@@ -91,6 +90,11 @@ class _Tracking(_Affine):
 class _BatchNorm(_Tracking):
     _ndims: ClassVar[tuple[int, ...]]
 
+    @property
+    def _mixes_rows(self) -> bool:
+        """Whether it needs the whole batch at once, which a pipeline must know."""
+        return self.training or self.running_mean is None
+
     def forward(self, input: TensorLike) -> Tensor:
         x = self._checked(input, self._ndims)
         tracks = self.training and self.track_running_stats
@@ -103,7 +107,7 @@ class _BatchNorm(_Tracking):
             mean = variance = None
         training = self.training or mean is None
         y = F.batch_norm(x, mean, variance, self.weight, self.bias, training, momentum, self.eps)
-        if seen is not None and not replaying():
+        if seen is not None:
             overwrite(seen, seen + 1)
         return y
 
@@ -172,6 +176,10 @@ class SyncBatchNorm(_BatchNorm):
 
 class _InstanceNorm(_Tracking):
     _dims: ClassVar[int]
+
+    @property
+    def _mixes_rows(self) -> bool:
+        return self.training and self.track_running_stats
 
     def __init__(
         self,

@@ -8,8 +8,7 @@ from typing import Any
 from autodist.backend import backend_for
 from autodist.core.context import current
 from autodist.core.modes import no_grad
-from autodist.core.node import Leaf
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Tensor, in_agreed_order
 from autodist.core.world import ProcessMesh
 from autodist.layout.dtypes import float32, float64
 from autodist.layout.layout import Layout
@@ -29,6 +28,7 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
     """Scales the gradients so that their joint norm is at most `max_norm`, as in PyTorch.
 
@@ -49,13 +49,14 @@ def clip_grad_norm_(
             f"clip_grad_norm_: max_norm is {max_norm} and norm_type is {norm_type}; the first "
             "must be 0 or more, and the second positive or inf."
         )
-    params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
+    given = [parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters)
+    params = in_agreed_order(given)
     if not params:
         return zeros(())
     graded = [each for each in params if each.grad is not None]
-    specs = [p._node.grad_spec if isinstance(p._node, Leaf) else p._spec.reduced for p in graded]
+    specs = [each._as_leaf().grad_spec for each in graded]
     for each, grad in zip(graded, laid_together("clip", _grads(graded), specs)):
-        each._grad = grad
+        each.grad = grad
 
     norm = _norm(params, power)
     if error_if_nonfinite and norm.device != "meta" and not math.isfinite(norm.item()):
@@ -66,7 +67,7 @@ def clip_grad_norm_(
     scale = minimum(max_norm / (norm + 1e-6), 1.0)
     for each in graded:
         (grad,) = _grads([each])
-        each._grad = laid_as(astype(grad * scale, grad.dtype, copy=False), grad._spec)
+        each.grad = laid_as(astype(grad * scale, grad.dtype, copy=False), grad._spec)
     return norm
 
 

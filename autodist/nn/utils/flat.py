@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from autodist import ops
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 
 
 @no_grad()

@@ -8,7 +8,7 @@ from autodist.core.tensor import Tensor
 from autodist.nn.module import Module
 from autodist.nn.utils import computed, norms
 from autodist.nn.utils.parametrize import is_parametrized, register_parametrization
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 from autodist.ops.rules import checked_axis
 
 __all__ = ["spectral_norm", "weight_norm"]

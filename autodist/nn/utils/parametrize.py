@@ -11,7 +11,7 @@ from autodist.nn.containers import ModuleDict, ModuleList
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.nn.utils import computed
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 
 __all__ = ["cached", "is_parametrized", "register_parametrization", "remove_parametrizations"]
 

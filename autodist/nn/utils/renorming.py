@@ -7,7 +7,7 @@ from autodist.core.tensor import Tensor
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.nn.utils import computed, norms
-from autodist.ops.distributed.placing import overwrite
+from autodist.ops.array.views import overwrite
 from autodist.ops.rules import checked_axis
 
 M = TypeVar("M", bound=Module)

@@ -10,10 +10,11 @@ import numpy as np
 
 from autodist.backend import backend_for, resolve_device
 from autodist.backend.base import Array
-from autodist.core.tensor import Tensor, content_fingerprint
+from autodist.core.tensor import Tensor, about_to_read, content_fingerprint
 from autodist.layout.dtypes import as_dtype
 from autodist.layout.spec import Spec
-from autodist.ops.distributed.placing import detach, move_to
+from autodist.ops.array.views import detach
+from autodist.ops.distributed.placing import move_to
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLDeviceType
 
@@ -74,7 +75,7 @@ def _export(
             f"a tensor on DLPack device {own} can go to {wanted} only if that is the CPU and a "
             "copy is allowed; export it where it is."
         )
-    x._require_values()
+    about_to_read(x)
     backend = backend_for(x.device)
     array: Array = move_to(detach(x), Spec(x.shape, x.dtype, x.device))._data
     if wanted[0] == _CPU:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodist.core.tensor import Tensor, as_tensor, from_host
+from autodist.core.tensor import Tensor, as_tensor, from_host, needs_gradient
 from autodist.layout import dtypes
 from autodist.layout.split import Shape
 from autodist.ops.array.elementwise import astype, maximum, where
@@ -18,9 +18,9 @@ from autodist.ops.array.lookup import checked_indices, cuts_of, gather, last_wri
 from autodist.ops.array.rearranging import broadcast_arrays, moveaxis
 from autodist.ops.array.reduction import reduced
 from autodist.ops.array.selecting import true_positions
-from autodist.ops.array.shape import as_view, broadcast_to, reshape
-from autodist.ops.array.slicing import Ranges, replace_ranges, take_ranges
-from autodist.ops.distributed.placing import assign
+from autodist.ops.array.shape import broadcast_to, reshape
+from autodist.ops.array.slicing import Ranges, replace_ranges, sliced
+from autodist.ops.array.views import write
 from autodist.ops.rules import number_as
 
 
@@ -143,7 +143,7 @@ def _integers(arrays: list[Tensor]) -> list[Tensor]:
 def _selected(x: Tensor, index: _Index) -> Tensor:
     """The basic part's slice, with the dims that the arrays pick along side by side."""
     if not index.arrays or index.ranges != tuple(map(range, x.shape)):
-        x = take_ranges(x, ranges=index.ranges)
+        x = sliced(x, index.ranges)
     if x.shape != index.shape:
         x = reshape(x, index.shape)
     return moveaxis(x, index.dims, index.gathered_dims) if index.scattered else x
@@ -153,7 +153,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     index = _parse(key, x.shape)
     selected = _selected(x, index)
     if not index.arrays:
-        return as_view(selected)
+        return selected
     return gather(
         selected, *_integers(index.arrays), axis=index.axis, pattern=(None,) * len(index.dims)
     )
@@ -198,13 +198,12 @@ def _written(old: Tensor, index: _Index, value: Any) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    if x._is_view:
-        raise RuntimeError(
-            "this tensor came from indexing, T, reshape, detach or to_local, and assigning into it "
-            "would not change the original; assign into the original, or into a clone()."
-        )
+    write(x, lambda x: _with_item(x, key, value))
+
+
+def _with_item(x: Tensor, key: Any, value: Any) -> Tensor:
     index = _parse(key, x.shape)
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or needs_gradient(value):
         value = astype(value, x.dtype, copy=False)
     elif isinstance(value, int | float | complex | np.generic):
         value = number_as("item assignment", value, x.dtype)
@@ -218,6 +217,5 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         value, block = _fitted(value, index.shape), tuple(map(len, index.ranges))
         value = value if value.shape == block else reshape(value, block)
         if index.ranges == tuple(map(range, x.shape)) and index.arrays:
-            assign(x, value)
-            return
-    assign(x, replace_ranges(x, value, ranges=index.ranges))
+            return value
+    return replace_ranges(x, value, ranges=index.ranges)

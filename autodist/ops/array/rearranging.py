@@ -9,8 +9,15 @@ import numpy as np
 
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.ops.array.lookup import take
-from autodist.ops.array.shape import as_view, broadcast_to, concat, permute_dims, reshape, squeeze
-from autodist.ops.array.slicing import pad_ranges, put_ranges, slice_along, take_ranges
+from autodist.ops.array.shape import broadcast_to, concat, permute_dims, reshape, squeeze
+from autodist.ops.array.slicing import (
+    along,
+    pad_ranges,
+    put_ranges,
+    slice_along,
+    sliced,
+    take_ranges,
+)
 from autodist.ops.distributed.placing import clone
 from autodist.ops.rules import (
     checked_axes,
@@ -133,7 +140,8 @@ def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along `axis`, each without that dim."""
     x = as_tensor(x)
     axis = checked_axis("unstack", axis, x.shape)
-    return tuple(squeeze(slice_along(x, axis, range(i, i + 1)), axis) for i in range(x.shape[axis]))
+    rows = [sliced(x, along(x, axis, range(i, i + 1))) for i in range(x.shape[axis])]
+    return tuple(squeeze(row, axis) for row in rows)
 
 
 def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
@@ -156,7 +164,7 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
                 "list the indices to cut at instead."
             )
         bounds = [i * length // count for i in range(count + 1)]
-    return [as_view(slice_along(x, axis, range(length)[a:b])) for a, b in pairwise(bounds)]
+    return [sliced(x, along(x, axis, range(length)[a:b])) for a, b in pairwise(bounds)]
 
 
 def _widths(pad_width: Any, x: Tensor) -> list[list[int]]:

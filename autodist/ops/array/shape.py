@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from autodist.backend.base import Array, Frame
@@ -14,14 +14,9 @@ from autodist.layout.mesh import Axes, count_along
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
 from autodist.ops.array.slicing import slice_along
+from autodist.ops.array.views import Lens, as_view
 from autodist.ops.rules import checked_axes, checked_axis, checked_shape
 from autodist.plan.signature import Factor, Signature, Window, broadcast_dims, broadcast_shape
-
-
-def as_view(x: Tensor) -> Tensor:
-    """Marks a result that PyTorch would make a view, so that assigning into it is refused."""
-    x._is_view = True
-    return x
 
 
 def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -104,11 +99,14 @@ _reshape = Op(
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """`x` with another shape, in which one length may be -1."""
     x = as_tensor(x)
-    result = _reshape(
-        x, shape=_filled(x._spec.shape, checked_shape("reshape", shape, unknown=True))
-    )
-    result._is_view = not copy
-    return result
+    shape = _filled(x._spec.shape, checked_shape("reshape", shape, unknown=True))
+    result = _reshape(x, shape=shape)
+    return result if copy else as_view(result, x, _RESHAPED, shape)
+
+
+_RESHAPED = Lens(
+    lambda x, shape: _reshape(x, shape=shape), lambda x, value, _: _reshape(value, shape=x.shape)
+)
 
 
 @lru_cache(maxsize=1024)
@@ -143,13 +141,18 @@ _permute = Op(
 )
 
 
+_PERMUTED = Lens(
+    lambda x, axes: _permute(x, axes=axes), lambda x, new, axes: _permute(new, axes=_inverse(axes))
+)
+
+
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
     """`x` with its dims in the order `axes`."""
     x = as_tensor(x)
     order = checked_axes("permute_dims", axes, x._spec.shape)
     if len(order) != len(x._spec.shape):
         raise ValueError(f"permute_dims: {axes} must list each dim of shape {x.shape} once.")
-    return as_view(_permute(x, axes=order))
+    return as_view(_permute(x, axes=order), x, _PERMUTED, order)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
@@ -157,7 +160,8 @@ def matrix_transpose(x: Any, /) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose: shape {x.shape} has fewer than two dims.")
-    return as_view(_permute(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)))
+    order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return as_view(_permute(x, axes=order), x, _PERMUTED, order)
 
 
 def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
@@ -221,9 +225,11 @@ def _concat_rule(*xs: Spec, axis: int) -> Signature:
     return Signature([dims] * len(xs), [dims], [shape], windows=windows)
 
 
-def _concat_vjp(g: Tensor, index: int, xs_meta: Sequence[Tensor], axis: int) -> Tensor:
-    start = sum(x.shape[axis] for x in xs_meta[:index])
-    return slice_along(g, axis, range(start, start + xs_meta[index].shape[axis]))
+def _concat_vjp(
+    g: Tensor, needed: Sequence[bool], xs_meta: Sequence[Tensor], axis: int
+) -> list[Tensor | None]:
+    bounds = pairwise(accumulate((x.shape[axis] for x in xs_meta), initial=0))
+    return [slice_along(g, axis, range(*at)) if need else None for at, need in zip(bounds, needed)]
 
 
 _concat = Op(
@@ -262,3 +268,10 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
         raise ValueError(f"stack: shapes {[x.shape for x in xs]} differ; they must be equal.")
     axis = checked_axis("stack", axis, xs[0].shape, 1)
     return _concat(*[expand_dims(x, axis) for x in xs], axis=axis)
+
+
+def _stacked(items: Any) -> Tensor:
+    return stack([_stacked(x) if isinstance(x, list | tuple) else x for x in items])
+
+
+Tensor._stacked = _stacked

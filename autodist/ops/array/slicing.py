@@ -1,5 +1,6 @@
 """Strided slices and their inverse. A cut dim stays cut: ranks trade the rows that they need."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
+from autodist.ops.array.views import Lens, as_view
 from autodist.plan.signature import Signature
 
 Ranges = tuple[range, ...]
@@ -78,7 +80,7 @@ take_ranges = Op(
     "x",
     rule=_slice_rule,
     kernel=_slice_kernel,
-    vjp={"x": lambda g, x_meta, ranges: put_ranges(g, ranges=ranges, shape=x_meta.shape)},
+    vjp={"x": lambda g, x_meta, ranges: Blocks(g, ranges, x_meta.shape)},
     linear=ANY_REDUCTION,
     exact=True,
     samples=(
@@ -130,6 +132,84 @@ replace_ranges = Op(
 """`x`, with `values` at `ranges`."""
 
 
+def _blocks_rule(*xs: Spec, places: tuple[Ranges, ...], shape: Shape) -> Signature:
+    windows = {
+        (position, dim): window
+        for position, (x, ranges) in enumerate(zip(xs, places))
+        for (_, dim), window in _unslice_rule(x, ranges, shape).windows.items()
+    }
+    dims = range(len(shape))
+    return Signature([dims] * len(xs), [dims], [shape], windows=windows, leader=0)
+
+
+def _blocks_kernel(xp: Any, *xs: Array, places: tuple[Ranges, ...], frame: Frame) -> Array:
+    out = xp.zeros(frame.shape, xs[0].dtype)
+    for x, ranges, box in zip(xs, places, frame.input_boxes):
+        out[(*map(_local, ranges, box, frame.output_boxes[0]), ...)] += x
+    return out
+
+
+_put_blocks = Op(
+    "unslice_many",
+    "*xs",
+    rule=_blocks_rule,
+    kernel=_blocks_kernel,
+    vjp={"xs": lambda g, places: [take_ranges(g, ranges=ranges) for ranges in places]},
+    linear=ADDITIVE,
+    exact=True,
+    samples=(
+        Sample(
+            Draw((3, 2)),
+            Draw((7, 1)),
+            places=((range(6, -1, -3), range(1, 3)), (range(7), range(2, 3))),
+            shape=(7, 4),
+        ),
+    ),
+)
+
+
+class Blocks:
+    """A gradient that is zero outside some blocks. The engine gathers those of one tensor, so that
+    n slices of it cost one pass over it, and not n."""
+
+    _spec = None
+
+    def __init__(self, block: Tensor, ranges: Ranges, shape: Shape) -> None:
+        self._blocks, self._places, self._shape = [block], [ranges], shape
+        self._room = math.prod(shape) - block.size
+
+    def takes(self, other: "Blocks") -> bool:
+        """Takes in the other's one block, if it lies as these do and they are not yet as large as
+        the whole."""
+        mine, theirs = self._blocks[0]._spec, other._blocks[0]._spec
+        if self._room <= 0 or (mine.mesh, mine.layout) != (theirs.mesh, theirs.layout):
+            return False
+        self._blocks += other._blocks
+        self._places += other._places
+        self._room -= other._blocks[0].size
+        return True
+
+    def dense(self) -> Tensor:
+        if len(self._blocks) == 1:
+            return put_ranges(self._blocks[0], ranges=self._places[0], shape=self._shape)
+        return _put_blocks(*self._blocks, places=tuple(self._places), shape=self._shape)
+
+
+_SLICED = Lens(
+    lambda x, ranges: take_ranges(x, ranges=ranges),
+    lambda x, value, ranges: replace_ranges(x, value, ranges=ranges),
+)
+
+
+def sliced(x: Tensor, ranges: Ranges) -> Tensor:
+    """The view of `x` at `ranges`."""
+    return as_view(take_ranges(x, ranges=ranges), x, _SLICED, ranges)
+
+
+def along(x: Tensor, axis: int, picked: range) -> Ranges:
+    return tuple(picked if dim == axis else range(n) for dim, n in enumerate(x.shape))
+
+
 def slice_along(x: Tensor, axis: int, picked: range) -> Tensor:
-    ranges = tuple(picked if dim == axis else range(n) for dim, n in enumerate(x.shape))
-    return take_ranges(x, ranges=ranges)
+    """A slice that is a tensor of its own."""
+    return take_ranges(x, ranges=along(x, axis, picked))

@@ -8,8 +8,9 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.ops.array.creation import arange, create, source
 from autodist.ops.array.elementwise import where as choose
 from autodist.ops.array.lookup import gather
-from autodist.ops.array.shape import as_view, expand_dims
+from autodist.ops.array.shape import expand_dims
 from autodist.ops.array.slicing import put_ranges, take_ranges
+from autodist.ops.array.views import as_view
 from autodist.ops.hints import DTypeLike, TensorLike, Where
 from autodist.ops.rules import checked_int, elementwise
 

@@ -8,7 +8,7 @@ from autodist.backend import backend_for
 from autodist.core.context import current, setting
 from autodist.core.dispatch import Op
 from autodist.core.move import Move
-from autodist.core.tensor import Tensor, as_tensor, content_fingerprint
+from autodist.core.tensor import Tensor, about_to_read, as_tensor, content_fingerprint
 from autodist.core.world import ProcessMesh, confirm, share
 from autodist.layout.layout import Layout
 from autodist.layout.mesh import Mesh, count_along, group_along, index_along
@@ -16,11 +16,12 @@ from autodist.layout.placement import Placement, ReduceType
 from autodist.layout.spec import Spec, placed_spec
 from autodist.layout.split import Box, Shape, box_shape
 from autodist.ops.array import reduction
-from autodist.ops.array.shape import as_view, expand_dims
+from autodist.ops.array.shape import expand_dims
+from autodist.ops.array.views import as_view
 from autodist.ops.distributed.placing import move_to
 from autodist.ops.rules import checked_shape
-from autodist.plan.route import plan_rebalance
 from autodist.plan.signature import Placed
+from autodist.plan.staging import rebalancing_stages
 
 Boxes = tuple[tuple[int, Box], ...] | None
 """Each rank's box, where the parts do not have the layout's own sizes."""
@@ -33,6 +34,7 @@ _unwrap = Op(
     kernel=lambda xp, x, shape, frame: xp.zeros(shape, frame.dtype) if x is None else x,
     vjp={"x": lambda g, x_meta, gradient, boxes: _part_vjp(g, x_meta, gradient, boxes)},
     exact=True,
+    attrs="gradient boxes place",
 )
 _wrap = Op(
     "from_local",
@@ -41,6 +43,7 @@ _wrap = Op(
     kernel=lambda xp, x: x,
     vjp={"x": lambda g, x_meta, boxes, spec: own_part(g, x_meta, boxes, spec)},
     exact=True,
+    attrs="boxes",
 )
 
 
@@ -55,15 +58,15 @@ def part_of(x: Tensor, gradient: Spec | None) -> Tensor:
 def whole_of(part: Tensor, spec: Spec, fingerprint: int, boxes: Boxes = None) -> Tensor:
     """The tensor of `spec` that has this part. The parts of a Partial must be those of a sum."""
     x = _wrap(part, spec=spec, boxes=boxes)
-    x._fingerprint = fingerprint
-    if boxes is not None:
-        x._data = _rebalanced(x, dict(boxes).__getitem__, spec.box)
-    return x
+    x = Tensor(x._data, x._spec, fingerprint, x._node)
+    if boxes is None:
+        return x
+    return Tensor(_rebalanced(x, dict(boxes).__getitem__, spec.box), spec, fingerprint, x._node)
 
 
 def _rebalanced(x: Tensor, held: Any, wanted: Any) -> Any:
     context, spec = current(), x._spec
-    stages = plan_rebalance(spec, held, wanted, context.rank)
+    stages = rebalancing_stages(spec, held, wanted, context.rank)
     return Move(context, "from_local", spec, spec, stages).run(context, x._data, x._fingerprint)[0]
 
 
@@ -101,14 +104,16 @@ def own_part(g: Tensor, local: Tensor, boxes: Boxes, gradient: Spec | None = Non
     if boxes is None:
         return part_of(g, gradient)
     part = _unwrap(g, shape=local.shape, gradient=gradient, boxes=boxes)
-    part._data = _rebalanced(g, spec.box, dict(boxes).__getitem__)
-    return part
+    data = _rebalanced(g, spec.box, dict(boxes).__getitem__)
+    data = data if spec.storage == spec.dtype else backend_for(spec.device).cast(data, spec.dtype)
+    return Tensor(data, part._spec, part._fingerprint, part._node)
 
 
 def next_assembly(mesh: Mesh | None) -> int:
     """Numbers the tensors assembled on a mesh, whose parts tell the guard nothing."""
-    counts = current().assembled
-    counts[mesh] = counts.get(mesh, 0) + 1
+    context = current()
+    counts = {**context.stream.assembled, mesh: context.stream.assembled.get(mesh, 0) + 1}
+    context.stream = context.stream._replace(assembled=counts)
     return counts[mesh]
 
 
@@ -121,7 +126,7 @@ def to_local(x: Tensor, grad_placements: Sequence[Placement] | None = None) -> T
     """
     spec = x._spec
     if spec.hollow:
-        x._require_values()
+        about_to_read(x)
     if spec.mesh is None:
         return as_view(move_to(x, spec))
     gradient: Spec | None = spec.reduced
@@ -184,7 +189,7 @@ def from_local(
 
     x = assemble(local, spec, boxes)
     if x._node is not None and _has_other_than_sum(spec):
-        x._node = reduced_by_ops(local, spec, boxes, assemble)._node
+        x._join(reduced_by_ops(local, spec, boxes, assemble)._node)
     return x
 
 
@@ -232,7 +237,7 @@ def compare_replicas(
 ) -> None:
     """Has the guard check that parts declared to be replicas are equal."""
     context = current()
-    checks = context.checks_values and context.compares_replicas
+    checks = context.checks_values and context.modes.compares_replicas
     if not (checks and spec.holds(rank)) or local._spec.hollow:
         return
     group = group_along(mesh, spec.layout.replicated_axes(mesh.ndim), rank)

@@ -1,4 +1,4 @@
-"""Ops that change where a tensor lies, or which tensor holds a value, and never the value."""
+"""Ops that change where a tensor lies, and never its value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,9 @@ import numpy as np
 from autodist.backend import backend_for
 from autodist.core.context import current
 from autodist.core.dispatch import Op
-from autodist.core.node import Leaf
 from autodist.core.op import ANY_REDUCTION
-from autodist.core.tensor import Tensor, as_tensor, content_fingerprint, from_host, host_array
+from autodist.core.tensor import Tensor, as_tensor, content_fingerprint, host_array
 from autodist.core.world import ProcessMesh
-from autodist.layout import dtypes
 from autodist.layout.placement import Placement
 from autodist.layout.spec import Spec, placed_spec
 from autodist.layout.split import index_within
@@ -43,8 +41,8 @@ def mover(name: str) -> Op:
     )
 
 
-_reshard, _assign = mover("reshard"), mover("assign")
-_detach = Op("detach", "x", rule=lambda x: Placed([x], [x]), kernel=lambda xp, x: x, exact=True)
+_reshard = mover("reshard")
+untaped = Op("detach", "x", rule=lambda x: Placed([x], [x]), kernel=lambda xp, x: x, exact=True)
 
 
 def move_to(x: Tensor, spec: Spec, op: Op = _reshard) -> Tensor:
@@ -98,7 +96,7 @@ def shard_tensor(
     [[0, 1], [2, 3], [4]]
     """
     if isinstance(data, Tensor):
-        x = astype(detach(data), data.dtype if dtype is None else dtype, copy=False)
+        x = astype(untaped(data), data.dtype if dtype is None else dtype, copy=False)
         spec = placed_spec(x.shape, x.dtype, mesh, placements, "shard_tensor")
     else:
         array = host_array(data, dtype)
@@ -116,51 +114,6 @@ def shard_tensor(
     return x
 
 
-def detach(x: Tensor) -> Tensor:
-    """The same value, cut off from the tape."""
-    result = _detach(x)
-    result._is_view = True
-    return result
-
-
 def clone(x: Tensor) -> Tensor:
     """A tensor of its own with the same value and layout. Differentiable."""
     return move_to(x, x._spec)
-
-
-def assign(x: Tensor, value: Tensor) -> Tensor:
-    """Gives `x` a new value in place. It keeps its identity, dtype and layout."""
-    is_leaf, taping = isinstance(x._node, Leaf), current().grad_enabled
-    if is_leaf and taping:
-        raise RuntimeError(
-            "a leaf that needs a gradient cannot be changed in place while ops are taped; "
-            "change it inside `with no_grad():`, or change a clone()."
-        )
-    if value.shape != x.shape or dtypes.kind(value.dtype) > dtypes.kind(x.dtype):
-        raise ValueError(
-            f"the result, {value.dtype}{list(value.shape)}, does not fit in place into "
-            f"{x.dtype}{list(x.shape)}; write `x = x + y` in place of `x += y`."
-        )
-    value = astype(value, x.dtype, copy=False)
-    # A plain running total joins the mesh of what is added to it; a parameter stays as it lies.
-    if x._spec.mesh is not None or is_leaf:
-        value = laid_as(value, x._spec, _assign)
-    x._become(value)
-    if taping:
-        x._node = value._node
-    return x
-
-
-def overwrite(x: Tensor, value: Any) -> None:
-    """Gives `x` a global value of its shape, from a tensor or host data, without taping.
-
-    It keeps its identity, dtype and layout. Of host data, a rank copies only its own part.
-    """
-    spec = x._spec.but(hollow=False)
-    if isinstance(value, Tensor):
-        value = astype(detach(value), spec.dtype, copy=False)
-    elif spec.mesh is None:
-        value = from_host(value, spec.dtype, spec.device)
-    else:
-        value = shard_tensor(value, x.process_mesh, x.placements, spec.dtype)  # type: ignore[arg-type]
-    x._become(laid_as(value, spec))

@@ -1,6 +1,5 @@
 """One Adam step for many parameters, as a single op."""
 
-import sys
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -53,15 +52,7 @@ def adam_step(scalars: Sequence[float], groups: Sequence[Sequence[Tensor]]) -> N
     """
     written = [x for weight, _, mean, square in groups for x in (weight, mean, square)]
     if written[0].device != "meta":
-        _own_buffers(written)
+        for x in written:
+            x._own_buffer()
     for x, result in zip(written, _adam(*scalars, *chain.from_iterable(groups))):
-        x._data, x._fingerprint = result._data, result._fingerprint
-
-
-def _own_buffers(tensors: Sequence[Tensor]) -> None:
-    """Copies each buffer that anything else can see: the tape, a view or another tensor."""
-    for x in tensors:
-        shared = sys.getrefcount(x._data) > 2  # the tensor's reference, and the argument
-        data = x._data
-        if data is not None and (shared or data.base is not None or not data.flags.c_contiguous):
-            x._data = data.copy(order="C")
+        x._become(result)

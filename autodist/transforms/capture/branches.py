@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from autodist.core.context import current
+from autodist.core.interpreters import primitive
 from autodist.core.tensor import Tensor
+from autodist.core.trees import Tree, flatten, flatten_result, sketch, unflatten
 from autodist.layout.spec import Spec
 from autodist.ops.distributed.placing import laid_as
 from autodist.transforms.capture.graph import Instruction, Region, Value
 from autodist.transforms.capture.predicates import Judge, checked_predicate
 from autodist.transforms.capture.symbols import Unassigned, UnassignedError, alias
 from autodist.transforms.capture.tracer import Tracer
-from autodist.transforms.capture.trees import Tree, flatten, flatten_result, sketch, unflatten
 
 Branch = Callable[[], Any]
 
@@ -29,25 +29,31 @@ def cond(pred: Any, true_fn: Branch, false_fn: Branch) -> Any:
     """
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond: true_fn and false_fn must be functions that take no arguments.")
-    verdict, tracer = checked_predicate("cond", pred), current().tracer
+    verdict = checked_predicate("cond", pred)
     if not isinstance(pred, Tensor):
         return true_fn() if pred else false_fn()
-    if tracer is None:
-        # New tensors, as when captured: changing a result spares what the branch passed through.
-        tensors: list[Tensor] = []
-        tree = flatten(true_fn() if Judge()(verdict) else false_fn(), tensors)
-        return unflatten(tree, map(alias, tensors))
-    return _record(tracer, tracer.operand(verdict), (true_fn, false_fn))
+    return _branch(verdict, true_fn, false_fn)
 
 
-def _record(tracer: Tracer, pred: Value, branches: tuple[Branch, Branch]) -> Any:
+@primitive
+def _branch(verdict: Tensor, true_fn: Branch, false_fn: Branch) -> Any:
+    # New tensors, as when captured: changing a result spares what the branch passed through.
+    tensors: list[Tensor] = []
+    tree = flatten(true_fn() if Judge()(verdict) else false_fn(), tensors)
+    return unflatten(tree, map(alias, tensors))
+
+
+@Tracer.handles(_branch)
+def _record(tracer: Tracer, verdict: Tensor, *branches: Branch) -> Any:
+    pred = tracer.operand(verdict)
     traced: list[tuple[Region, Tree, list[Tensor]]] = []
     for branch in branches:
         region = Region()
         tensors: list[Tensor] = []
         try:
             with tracer.inside(region):
-                traced.append((region, flatten_result("cond", branch(), tensors), tensors))
+                tree = flatten_result("cond: a captured branch", branch(), tensors)
+            traced.append((region, tree, tensors))
         except UnassignedError as error:
             # The first trip may take the other branch, which then tells the variable's type.
             if not tracer.discovering or (branch is branches[1] and not traced):

@@ -8,6 +8,7 @@ import numpy as np
 
 from autodist.core.dispatch import OPS, Op
 from autodist.core.tensor import Tensor
+from autodist.core.trees import TENSOR, Static, Tree
 from autodist.layout.dtypes import as_dtype
 from autodist.layout.layout import Layout, Placements
 from autodist.layout.mesh import Mesh
@@ -15,7 +16,6 @@ from autodist.layout.placement import ReduceType
 from autodist.layout.spec import Spec, placed_spec
 from autodist.ops.rules import checked_shape
 from autodist.transforms.capture.graph import Graph, Instruction, Region, Value
-from autodist.transforms.capture.trees import TENSOR, Static, Tree
 
 Json = Any
 
@@ -74,6 +74,11 @@ class Encoder:
 
     def _instruction(self, instruction: Instruction) -> Json:
         kind = instruction.kind
+        if kind == "python":
+            raise TypeError(
+                f"Program.save: the program calls {instruction.attrs['call']}, and a file cannot "
+                "hold Python code; write that step in ops, or save the programs on either side."
+            )
         return {
             **({"op": kind.name} if isinstance(kind, Op) else {"builtin": kind}),
             "operands": list(map(self._item, instruction.operands)),
@@ -159,11 +164,14 @@ class Decoder:
         )
 
     def _instruction(self, fields: Json) -> Instruction:
+        kind = OPS[fields["op"]] if "op" in fields else fields["builtin"]
+        # A file may hold keywords that its op took without reading them.
+        known = kind.keywords if isinstance(kind, Op) else fields["attrs"]
         return Instruction(
-            OPS[fields["op"]] if "op" in fields else fields["builtin"],
+            kind,
             list(map(self._item, fields["operands"])),
             list(map(self._value, fields["results"])),
-            {name: self._item(each) for name, each in fields["attrs"].items()},
+            {name: self._item(each) for name, each in fields["attrs"].items() if name in known},
             fields["taped"],
             list(map(self._region, fields["regions"])),
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autodist.core.dispatch import Op
+from autodist.core.trees import Tree
 from autodist.layout.spec import Spec
-from autodist.transforms.capture.trees import Tree
 
 MAX_DEPTH = 16
 """How deep `while_loop` and `cond` may nest in a program."""
@@ -31,7 +31,7 @@ class Value:
 
 @dataclass(eq=False)
 class Instruction:
-    """An op, a "while_loop", a "cond", or one of the `BUILTINS`.
+    """An op, a "while_loop", a "cond", a call of "python", or one of the `BUILTINS`.
 
     Attributes:
         operands: Values, scalars and None.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from autodist.core.context import current
+from autodist.core.interpreters import primitive
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import to_tensor
@@ -45,12 +46,17 @@ def named_loop(
 ) -> tuple[Tensor, ...]:
     variables = [Unassigned(n) if x is None else _tensor(x, n) for x, n in zip(initial, names)]
     specs = [None if isinstance(x, Unassigned) else x._spec for x in variables]
-    if (tracer := current().tracer) is not None:
-        return tuple(_record(tracer, cond, body, variables, specs, names))
+    return tuple(_loop(cond, body, variables, specs, names))
+
+
+@primitive
+def _loop(
+    cond: Fn, body: Fn, variables: list[Tensor], specs: list[Spec | None], names: Sequence[str]
+) -> list[Tensor]:
     judge = Judge()
     while judge(checked_predicate("while_loop", cond(*map(alias, variables)))):
         variables = _trip(body, variables, specs, names)
-    return tuple(map(alias, variables))
+    return list(map(alias, variables))
 
 
 def _names(body: Fn, count: int) -> list[str]:
@@ -108,6 +114,7 @@ def _kept_spec(old: Spec, new: Spec, name: str) -> Spec:
     return old
 
 
+@Tracer.handles(_loop)
 def _record(
     tracer: Tracer,
     cond: Fn,

@@ -2,20 +2,22 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from autodist.core.context import Context, current, setting
 from autodist.core.tensor import Tensor
+from autodist.core.trees import TENSOR, flatten, sketch, unflatten
+from autodist.ops.array.views import as_view
+from autodist.ops.distributed.placing import clone
 from autodist.transforms.capture import files
 from autodist.transforms.capture.graph import Graph, Value
 from autodist.transforms.capture.redispatch import redispatch
 from autodist.transforms.capture.replay import Replay
 from autodist.transforms.capture.text import Listing
 from autodist.transforms.capture.tracer import trace
-from autodist.transforms.capture.trees import TENSOR, flatten, sketch, unflatten
 
 
 class Program:
@@ -55,9 +57,7 @@ class Program:
                 f"{sketch(graph.inputs)!r}; only the values of tensors may differ."
             )
         for position, (value, x) in enumerate(zip(graph.body.arguments, given + self._tensors)):
-            _check(graph.name, position, value, x, context.grad_enabled)
-        if context.interceptor is not None:
-            return self._run(lambda arguments: redispatch(graph.body, {}, *arguments), given)
+            _check(graph.name, position, value, x, context.modes.grad_enabled)
         return self._run(self._replay(context), given)
 
     def parameters(self) -> Iterator[Tensor]:
@@ -87,10 +87,10 @@ class Program:
         return True
 
     def _replay(self, context: Context) -> Replay:
-        replays, taping = self._replays.setdefault(context, {}), context.grad_enabled
+        replays, taping = self._replays.setdefault(context, {}), context.modes.grad_enabled
         return replays.get(taping) or replays.setdefault(taping, Replay(self._graph.body, taping))
 
-    def _run(self, run: Callable[[list[Tensor]], Sequence[Tensor]], given: list[Tensor]) -> Any:
+    def _run(self, replay: Replay, given: list[Tensor]) -> Any:
         graph, arguments = self._graph, given + self._tensors
         for position in graph.written:
             if sum(x is arguments[position] for x in arguments) > 1:
@@ -98,14 +98,18 @@ class Program:
                     f"program {graph.name}: it changes a tensor in place that it also gets under "
                     "another name, where the change would not show; pass a clone()."
                 )
-        results = run(arguments)
+        if current().modes.interpreters:  # a replay would go around them
+            results = redispatch(graph.body, {}, *arguments)
+            results = [clone(y) if id(y) in map(id, arguments) else y for y in results]
+        else:
+            results = replay(arguments)
         if True in graph.views:
             for x in compress(results, graph.views):
-                x._is_view = True
+                as_view(x)
         if graph.written:
             for position, new in zip(graph.written, results[len(graph.views) :]):
                 arguments[position]._become(new)
-                arguments[position]._node = new._node
+                arguments[position]._join(new._node)
         return results[0] if graph.outputs is TENSOR else unflatten(graph.outputs, iter(results))
 
 

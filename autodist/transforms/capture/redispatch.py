@@ -7,7 +7,7 @@ from typing import Any
 from autodist.core.context import current, setting
 from autodist.core.dispatch import Op
 from autodist.transforms.capture.branches import cond
-from autodist.transforms.capture.builtins import BUILTINS
+from autodist.transforms.capture.builtins import run_builtin
 from autodist.transforms.capture.graph import Instruction, Region, Value
 from autodist.transforms.capture.loops import named_loop
 
@@ -25,7 +25,7 @@ def _run(instruction: Instruction, operands: list[Any], known: dict[Value, Any])
     kind = instruction.kind
     regions = [partial(redispatch, region, known) for region in instruction.regions]
     if isinstance(kind, Op):
-        with setting(grad_enabled=instruction.taped and current().grad_enabled):
+        with setting(grad_enabled=instruction.taped and current().modes.grad_enabled):
             results = kind(*operands, **instruction.attrs)
         return results if isinstance(results, tuple) else [results]
     if kind == "cond":
@@ -33,4 +33,4 @@ def _run(instruction: Instruction, operands: list[Any], known: dict[Value, Any])
     if kind == "while_loop":
         names = [value.name for value in instruction.results]
         return named_loop(lambda *xs: regions[0](*xs)[0], regions[1], operands, names)
-    return [BUILTINS[kind](*operands, **instruction.attrs)]
+    return run_builtin(instruction, operands)

@@ -15,7 +15,7 @@ from autodist.core.resolve import Step
 from autodist.core.tensor import Tensor
 from autodist.core.twins import twinned
 from autodist.layout.split import box_shape
-from autodist.transforms.capture.builtins import BUILTINS
+from autodist.transforms.capture.builtins import run_builtin
 from autodist.transforms.capture.graph import Instruction, Region, Value
 from autodist.transforms.capture.predicates import Judge
 from autodist.transforms.capture.symbols import alias
@@ -156,8 +156,7 @@ class Replay:
         return _Resolved(taped, bare, inputs, outputs, finished, constants, plans)
 
     def _control(self, instruction: Instruction, finished: Sequence[int]) -> Action:
-        kind, attrs = instruction.kind, instruction.attrs
-        assert isinstance(kind, str)
+        kind = instruction.kind
         inputs, outputs = self._slots(instruction.operands), self._slots(instruction.results)
         regions = list(map(self._region, instruction.regions))
 
@@ -170,7 +169,7 @@ class Replay:
                 while judge(test(values, slots)[0]):
                     values = body(values, slots)
             else:
-                values = [BUILTINS[kind](*values, **attrs)]
+                values = list(run_builtin(instruction, values))
             _store(slots, outputs, values, finished)
 
         return run

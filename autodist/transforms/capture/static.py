@@ -7,12 +7,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from autodist.core.context import Context, current
+from autodist.core.interpreters import primitive
 from autodist.core.tensor import Tensor
+from autodist.core.trees import Tree, flatten
 from autodist.transforms.capture.graph import Value
 from autodist.transforms.capture.program import Program
 from autodist.transforms.capture.replay import Replay
-from autodist.transforms.capture.tracer import trace
-from autodist.transforms.capture.trees import Tree, flatten
+from autodist.transforms.capture.tracer import Tracer, trace
 from autodist.transforms.capture.watch import Watch
 
 MAX_PROGRAMS = 32
@@ -33,12 +34,7 @@ class StaticFunction:
         self._static_caches: WeakKeyDictionary[Context, _Cache] = WeakKeyDictionary()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        context = current()
-        if context.interceptor is not None:  # an enclosing trace records it in line
-            return self.__wrapped__(*args, **kwargs)
-        tensors: list[Tensor] = []
-        program, _, replay = _entry(self, context, args, kwargs, tensors)
-        return program._run(replay, tensors)
+        return _call(self, args, kwargs)
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. It is traced if need be, and not run."""
@@ -70,6 +66,18 @@ class StaticFunction:
             setattr(self.__wrapped__, name, value)
 
 
+@primitive
+def _call(static: StaticFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+    program, _, replay = _entry(static, current(), args, kwargs, tensors)
+    return program._run(replay, tensors)
+
+
+@Tracer.handles(_call)
+def _in_line(tracer: Tracer, static: StaticFunction, args: Any, kwargs: Any) -> Any:
+    return static.__wrapped__(*args, **kwargs)
+
+
 def _entry(
     static: StaticFunction,
     context: Context,
@@ -83,7 +91,7 @@ def _entry(
         tree = flatten((args, kwargs), tensors)
     else:
         tensors += args
-    key = [tree, context.grad_enabled, context.autocast]
+    key = [tree, context.modes.grad_enabled, context.modes.autocast]
     for x in tensors:
         key += x._spec, x._node is None
     caches, signature = static._static_caches, tuple(key)

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from autodist.core.dispatch import Tagged
 from autodist.core.node import Node
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Placeholder, Tensor
 from autodist.transforms.capture.graph import Region, Value
 
 NO_VALUES = (
@@ -24,7 +24,11 @@ ESCAPED = (
 )
 
 
-class Symbol:
+class NotTraceable(RuntimeError):
+    """The function does something that needs values."""
+
+
+class Symbol(Placeholder):
     """Lies where a traced tensor's buffer would, and so follows the value through in-place ops."""
 
     __slots__ = ("region", "value")
@@ -33,7 +37,10 @@ class Symbol:
         self.value, self.region = value, region
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(ESCAPED)
+        raise NotTraceable(ESCAPED)
+
+    def refuse(self) -> NoReturn:
+        raise NotTraceable(NO_VALUES)
 
     __getattr__ = __getitem__ = __array__ = __array_ufunc__ = _refuse
 
@@ -51,7 +58,7 @@ class _Taped(Node):
 
     @property
     def _refuse(self) -> NoReturn:
-        raise RuntimeError(NO_GRADIENTS)
+        raise NotTraceable(NO_GRADIENTS)
 
     parents = hooks = spec = _refuse
 
@@ -66,9 +73,6 @@ class Traced(Tensor):
 
     def __repr__(self) -> str:
         return f"Traced({self._spec}{', stop_gradient=False' * self.requires_grad})"
-
-    def _require_values(self) -> None:
-        raise RuntimeError(NO_VALUES)
 
 
 class UnassignedError(RuntimeError):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autodist.core.dispatch import Op
-from autodist.layout.spec import Spec
 from autodist.transforms.capture.graph import Graph, Instruction, Region, Value
 
 _TITLES = {"while_loop": ("test", "body"), "cond": ("then", "else")}
@@ -48,7 +47,7 @@ class Listing:
 
     def _line(self, instruction: Instruction) -> str:
         kind = instruction.kind
-        attrs = [f"{k}={v!r}" for k, v in instruction.attrs.items() if not isinstance(v, Spec)]
+        attrs = [f"{k}={v!r}" for k, v in instruction.attrs.items() if k not in ("spec", "specs")]
         arguments = ", ".join([*map(self._operand, instruction.operands), *attrs])
         line = f"{kind.name if isinstance(kind, Op) else kind}({arguments})"
         if instruction.results:

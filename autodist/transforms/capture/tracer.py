@@ -1,6 +1,7 @@
 """Records a function at the dispatch point. Ops are resolved as in eager mode, and none runs."""
 
 import gc
+import operator
 import sys
 import weakref
 from collections import Counter
@@ -10,12 +11,17 @@ from dataclasses import replace
 from operator import is_
 from typing import Any, NamedTuple, NoReturn
 
-from autodist.core.context import current, setting
+from autodist.core import rng
+from autodist.core.context import Modes, current, setting
 from autodist.core.decide import Token, scalar_token
 from autodist.core.dispatch import Op
+from autodist.core.interpreters import Interpreter
 from autodist.core.node import Leaf
 from autodist.core.resolve import Step
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Tensor, about_to_read, about_to_use_gradients
+from autodist.core.trees import Tree, flatten, flatten_result, unflatten
+from autodist.ops.array.counting import mean_by, plain_mean
+from autodist.ops.array.views import is_view, root_of
 from autodist.plan.stages import AllReduce, Exchange
 from autodist.transforms.capture.graph import MAX_DEPTH, Graph, Instruction, Region, Value
 from autodist.transforms.capture.symbols import (
@@ -23,6 +29,7 @@ from autodist.transforms.capture.symbols import (
     NO_GRADIENTS,
     NO_VALUES,
     TAPED,
+    NotTraceable,
     Number,
     Symbol,
     Traced,
@@ -30,7 +37,7 @@ from autodist.transforms.capture.symbols import (
     UnassignedError,
     alias,
 )
-from autodist.transforms.capture.trees import Tree, flatten, flatten_result, unflatten
+from autodist.transforms.recompute import recompute
 
 _LOCAL_OPS = ("to_local", "from_local")
 _IN_PLACE = (
@@ -61,10 +68,11 @@ class _Lifted(NamedTuple):
     tensor: "weakref.ref[Tensor]"
     before: Tensor
     value: Value
+    view: Any
 
 
-class Tracer:
-    """The interceptor of one trace.
+class Tracer(Interpreter):
+    """The interpreter of one trace.
 
     Attributes:
         discovering: How many enclosing loops are still learning the type of a None variable.
@@ -79,23 +87,22 @@ class Tracer:
         self.skipped: list[UnassignedError] = []
         self._by_id: dict[int, _Lifted] = {}
 
-    def __call__(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def op(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         if op.name in _LOCAL_OPS:
-            raise RuntimeError(
-                "to_static: to_local, from_local and local_map differ from rank to rank, and so "
-                "cannot be captured, nor can an op that is built on them; call it outside."
+            raise NotTraceable(
+                "to_static: to_local and from_local differ from rank to rank, and so cannot be "
+                "captured; use them in a Function or through local_map, or outside."
             )
-        taped = current().grad_enabled
+        taped = current().modes.grad_enabled
         instruction = Instruction(op, list(map(self.operand, operands)), [], attrs, taped)
         step = step_for(instruction, taped)
         if step.expands:
-            assert op.expansion is not None
-            return op.expansion(*operands, **attrs)
+            return op.expanded(operands, attrs)
         differentiable = len(step.taped_specs) if step.recipe else 0
         instruction.results = [Value(spec, i < differentiable) for i, spec in enumerate(step.specs)]
         instruction.collectives = [
             f"{stage.name} {'over ' + ','.join(stage.axes) if stage.axes else 'between meshes'}"
-            for _, move in (*step.moves, *step.closing)
+            for move in [move for _, move in (*step.moves, *step.closing)] + step.starts[:1]
             for stage in move.stages
             if isinstance(stage, AllReduce | Exchange)
         ]
@@ -168,12 +175,6 @@ class Tracer:
         self.record(Instruction(name, list(map(self.operand, operands)), [value] * gives))
         return number
 
-    def refuse_read(self, x: Tensor) -> NoReturn:
-        raise RuntimeError(NO_VALUES)
-
-    def refuse_gradients(self) -> NoReturn:
-        raise RuntimeError(NO_GRADIENTS)
-
     def before_write(self, x: Tensor) -> None:
         """Called before `x` changes in place."""
         traced = isinstance(x._data, Symbol)
@@ -199,10 +200,55 @@ class Tracer:
             before = known.before
             if before._data is x._data and (before._spec, before._node) == (x._spec, x._node):
                 return known
-        lifted = _Lifted(weakref.ref(x), alias(x), Value(x._spec, x.requires_grad))
+        lifted = _Lifted(weakref.ref(x), alias(x), Value(x._spec, x.requires_grad), x._view)
         self._by_id[id(x)] = lifted
         self.lifted.append(lifted)
         return lifted
+
+
+def _on_stream(name: str, gives: bool) -> Callable[..., Number]:
+    return lambda tracer, *operands: tracer.stream(name, *operands, gives=gives)
+
+
+Tracer.handles(rng.next_key)(_on_stream("next_key", True))
+Tracer.handles(rng.stream_position)(_on_stream("stream_position", True))
+Tracer.handles(rng.rewind_stream)(_on_stream("rewind_stream", False))
+
+
+@Tracer.handles(rng.seed)
+def _seed(tracer: Tracer, n: int) -> None:
+    tracer.stream("seed", operator.index(n), gives=False)
+
+
+@Tracer.handles(rng.elements_before)
+def _elements_before(tracer: Tracer, shape: Sequence[int]) -> Number:
+    return tracer.stream("elements_before", *shape)
+
+
+@Tracer.handles(recompute)
+def _plain_call(tracer: Tracer, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+@Tracer.handles(about_to_read)
+def _refuse_read(tracer: Tracer, x: Tensor) -> NoReturn:
+    raise NotTraceable(NO_VALUES)
+
+
+@Tracer.handles(about_to_use_gradients)
+def _refuse_gradients(tracer: Tracer) -> NoReturn:
+    raise NotTraceable(NO_GRADIENTS)
+
+
+@Tracer.handles(mean_by)
+def _mean(tracer: Tracer, total: Tensor, counts: Tensor) -> Tensor:
+    """What it divides by is up to whoever runs the program."""
+    operands = [tracer.operand(total), tracer.operand(counts)]
+    with tracer.inside(usual := Region()):
+        result = replace(tracer.value_of(plain_mean(total, counts)))
+    sent = [name for each in usual.instructions for name in each.collectives]
+    taped = current().modes.grad_enabled
+    return tracer.record(Instruction("counted_mean", operands, [result], {}, taped, [], sent))[0]
 
 
 def trace(
@@ -217,7 +263,9 @@ def trace(
     body = tracer.regions[0]
     body.arguments = list(arguments)
     try:
-        with setting(interceptor=tracer, tracer=tracer):
+        # What the enclosing code keeps for its own ops has no place in a program.
+        apart = {name: Modes._field_defaults[name] for name in ("lowered", "on_save", "once")}
+        with tracer.pushed(on_write=(tracer.before_write,), **apart):
             outputs, views, changes = _run(tracer, fn, inputs)
             if tracer.written:
                 gc.collect()  # a constant that is still alive would pass for a buffer
@@ -227,9 +275,9 @@ def trace(
     finally:
         for lifted in reversed(tracer.written.values()):
             if (x := lifted.tensor()) is not None:
-                old = lifted.before
-                x._data, x._spec, x._fingerprint = old._data, old._spec, old._fingerprint
-                x._node = old._node
+                with setting(on_write=()):
+                    x._become(lifted.before)
+                x._join(lifted.before._node)._views(lifted.view)
     _refuse_lost_draws(body)
     body.results += changes.values()
     # A loop's earlier traces leave constants that nothing reads.
@@ -258,7 +306,7 @@ def _run(
     symbols = [x._data for x in given]
     args, kwargs = unflatten(inputs, iter(given))
     results: list[Tensor] = []
-    outputs = flatten_result("to_static", fn(*args, **kwargs), results)
+    outputs = flatten_result("to_static: the function", fn(*args, **kwargs), results)
     body.results = list(map(tracer.value_of, results))
     left: list[Tensor] = []
     if flatten((args, kwargs), left) != inputs or not all(map(is_, left, given)):
@@ -279,7 +327,14 @@ def _run(
             changes[value] = tracer.value_of(x)
         elif value.needs_grad and x._node is None:
             changes[value] = tracer.value_of(x)
-    return outputs, [not isinstance(x, Unassigned) and x._is_view for x in results], changes
+
+    def reaches_out(x: Tensor) -> bool:
+        """Whether a write into this result would have gone on to a tensor of the caller's."""
+        root = root_of(x)
+        outside = not isinstance(root, Traced) or any(root is each for each in given)
+        return is_view(x) and (outside or (is_view(root) and root._view[0] is None))
+
+    return outputs, [not isinstance(x, Unassigned) and reaches_out(x) for x in results], changes
 
 
 def _captured(lifted: Sequence[_Lifted]) -> list[Tensor]:

@@ -20,8 +20,8 @@ import numpy as np
 
 from autodist.comm.site import is_internal
 from autodist.core.tensor import Tensor
+from autodist.core.trees import Static
 from autodist.transforms.capture.symbols import Traced
-from autodist.transforms.capture.trees import Static
 
 MAX_ITEMS = 4096
 """Of a longer container, only the length is watched."""

@@ -12,7 +12,7 @@ from autodist.comm.header import UNKNOWN, Call
 from autodist.core.context import Context
 from autodist.core.move import Move, announce, collective_steps, pretend
 from autodist.layout.split import Index, Shape
-from autodist.plan.stages import AllReduce, index_shape
+from autodist.plan.stages import AllReduce, Exchange, index_shape
 
 
 class _Message(NamedTuple):
@@ -23,30 +23,49 @@ class _Message(NamedTuple):
     pieces: Sequence[tuple[int, Index, slice, Shape]]
 
 
-def start_bucket(
-    context: Context, moves: Sequence[Move], parts: Sequence[Array], fingerprints: Sequence[int]
-) -> Callable[[], list[Array]]:
-    """Starts moves that share a `bucket_key` as one collective, which goes on in the background.
+class Flight:
+    """Moves whose routes share a bucket, under way. It lies where their op's result would."""
 
-    Returns a function that waits for the new parts.
-    """
-    first = moves[0]
-    parts = [
-        part if len(move.stages) == 1 else move.run(context, part, UNKNOWN, -1)[0]
-        for move, part in zip(moves, parts)
-    ]
-    stages = _last_stages(moves)
+    def __init__(
+        self, context: Context, moves: Sequence[Move], parts: Sequence[Array], fingerprint: int
+    ) -> None:
+        self._moves, self._parts = moves, [None] * len(moves)
+        self._sent: list[int] = []
+        ready = []
+        for position, (move, part) in enumerate(zip(moves, parts)):
+            if move.stages and isinstance(move.stages[-1], AllReduce | Exchange):
+                self._sent.append(position)
+                ready.append(move.run(context, part, UNKNOWN, -1)[0] if move.stages[1:] else part)
+            else:  # this rank is outside the mesh, or its whole group has empty parts
+                self._parts[position], _ = move.run(context, part, UNKNOWN)
+        sending = tuple(moves[position] for position in self._sent)
+        self._wait = _start(context, sending, ready, fingerprint) if sending else list
+
+    def land(self) -> list[Array]:
+        """Waits for the new parts. They are handed over, so it is called once."""
+        parts, wait = self._parts, self._wait
+        del self._parts, self._wait
+        for position, part in zip(self._sent, wait()):
+            move = self._moves[position]
+            same = move.source.storage == move.target.storage
+            parts[position] = part if same else move.backend.cast(part, move.target.storage)
+        return parts
+
+
+def _start(
+    context: Context, moves: tuple[Move, ...], parts: list[Array], fingerprint: int
+) -> Callable[[], list[Array]]:
+    first, stages, channel = moves[0], _last_stages(moves), context.channel
     if context.comm_observers:
         announce(context, moves, stages)
-    channel = context.channel
     if channel is None or first.source.device == "meta":
         return pretend(context, moves, stages, parts)
     what = first.what + (f" and {len(moves) - 1} more".encode() if len(moves) > 1 else b"")
-    call = Call(hash(tuple(move.plan for move in moves)), hash(tuple(fingerprints)), what)
+    call = Call(hash(tuple(move.route.digest for move in moves)), fingerprint, what)
     if len(moves) == 1:
         task: Task = channel.start(collective_steps(channel, call, first, stages[0], parts[0]))
         return lambda: [channel.finish(task)]
-    task = channel.start(_packed(channel, call, tuple(moves), parts))
+    task = channel.start(_packed(channel, call, moves, parts))
     return lambda: channel.finish(task)
 
 
@@ -71,7 +90,7 @@ def _packed(
     channel: Channel, call: Call, moves: tuple[Move, ...], parts: list[Array]
 ) -> Steps[list[Array]]:
     """What goes to a peer is packed into one message. `parts` is emptied, to free them early."""
-    backend, dtype, stages = moves[0].backend, moves[0].source.dtype, _last_stages(moves)
+    backend, dtype, stages = moves[0].backend, moves[0].source.storage, _last_stages(moves)
     head, shapes = stages[0], [stage.shape for stage in stages]
     group, nbytes = head.group, sum([move.source.nbytes for move in moves])
     if isinstance(head, AllReduce):

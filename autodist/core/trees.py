@@ -1,7 +1,7 @@
-"""Takes the tensors out of nested arguments and results, and puts them back."""
+"""Walks nested tuples, lists and dicts: takes their tensors out, and puts them back."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -32,6 +32,9 @@ class Static:
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)
+
 
 class Tree(NamedTuple):
     """`kind` is Tensor, Static or a container's type; `label` is the Static, or a dict's keys."""
@@ -50,16 +53,43 @@ class Tree(NamedTuple):
 TENSOR = Tree(Tensor)
 
 
+def _items(value: Any) -> tuple[Any, Any] | None:
+    """A container's keys, if it has any, and its items. None for anything else."""
+    kind = type(value)
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return None, value
+    return (tuple(value), value.values()) if kind is dict or kind is OrderedDict else None
+
+
+def _container(kind: Any, keys: Any, items: list[Any]) -> Any:
+    return getattr(kind, "_make", kind)(items) if keys is None else kind(zip(keys, items))
+
+
+def mapped(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """The same nest, with `function` of each item of that `kind`."""
+    if isinstance(value, kind):
+        return function(value)
+    if (found := _items(value)) is None:
+        return value
+    return _container(type(value), found[0], [mapped(function, each, kind) for each in found[1]])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in lists, tuples and dicts of any class, however they nest."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [y for each in value for y in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def flatten(value: Any, tensors: list[Tensor]) -> Tree:
     """The structure of `value`. Its tensors, NumPy arrays among them, are added to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return TENSOR
-    kind = type(value)
-    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        return Tree(kind, None, tuple([flatten(each, tensors) for each in value]))
-    if kind is dict or kind is OrderedDict:
-        return Tree(kind, tuple(value), tuple([flatten(each, tensors) for each in value.values()]))
+    if (found := _items(value)) is not None:
+        return Tree(type(value), found[0], tuple([flatten(each, tensors) for each in found[1]]))
     if isinstance(value, np.ndarray):
         return flatten(from_host(value), tensors)
     return Tree(Static, Static(value))
@@ -71,10 +101,7 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
         return next(tensors)
     if kind is Static:
         return tree.label.value
-    children = [unflatten(child, tensors) for child in tree.children]
-    if tree.label is not None:
-        return kind(zip(tree.label, children))
-    return getattr(kind, "_make", kind)(children)
+    return _container(kind, tree.label, [unflatten(child, tensors) for child in tree.children])
 
 
 def flatten_result(caller: str, value: Any, tensors: list[Tensor]) -> Tree:
@@ -83,7 +110,7 @@ def flatten_result(caller: str, value: Any, tensors: list[Tensor]) -> Tree:
     for each in tree.statics():
         if not (each is None or isinstance(each, (float, complex, np.generic, *_BY_VALUE))):
             raise TypeError(
-                f"{caller}: a captured function returned a {type(each).__name__}; return tensors, "
+                f"{caller} returned a {type(each).__name__}; return tensors, "
                 "numbers, strings or None, alone or in tuples, lists and dicts."
             )
     return tree

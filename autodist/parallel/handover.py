@@ -1,0 +1,71 @@
+"""Passes a stage's results to ranks that have not run it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from autodist.core.context import current
+from autodist.core.rng import stream_position
+from autodist.core.tensor import Tensor
+from autodist.core.trees import Tree, flatten_result
+from autodist.core.world import ProcessMesh, share
+from autodist.layout.mesh import Mesh
+from autodist.layout.spec import Spec
+from autodist.ops.distributed.placing import laid_as
+from autodist.parallel.specs import onto
+
+
+class Parcel(NamedTuple):
+    """All about a stage's results but the tensors' values, and where the random stream stands."""
+
+    tree: Tree
+    specs: list[Spec]
+    taped: list[bool]
+    position: Any
+
+
+class Crew:
+    """A pipeline's ranks. Each runs its own stages alone, and is told about the others.
+
+    A rank with nobody to tell it, in a dry run or outside the pipeline, runs them all, without
+    buffers.
+    """
+
+    def __init__(self, everyone: ProcessMesh) -> None:
+        context = current()
+        self._rank, self._everyone = context.rank, everyone
+        self._alone = context.channel is None or context.rank not in everyone
+
+    def runs(self, mesh: Mesh) -> bool:
+        return self._alone or self._rank in mesh._positions
+
+    def speaks_for(self, mesh: Mesh) -> bool:
+        return self._alone or self._rank == mesh._ranks[0]
+
+    def told(self, what: str, facts: Any, source: Mesh, target: Mesh) -> Any:
+        """The `facts` that the ranks of `source` have. Those of both meshes call it."""
+        if self._alone or source == target:
+            return facts
+        group = tuple(sorted({*source._ranks, *target._ranks}))
+        heard = share(f"Pipeline, {what}", group, facts if self.speaks_for(source) else None)
+        return facts if self.runs(source) else heard[group.index(source._ranks[0])]
+
+    def reports(self, own: Any) -> list[Any]:
+        """Every rank's report."""
+        return [own] if self._alone else share("Pipeline.step", self._everyone._ranks, own)
+
+
+def packed(output: Any, mesh: Mesh) -> tuple[Parcel, list[Tensor]]:
+    tensors: list[Tensor] = []
+    tree = flatten_result("Pipeline: a stage", output, tensors)
+    tensors = [x if x._spec.mesh else moved(x, mesh) for x in tensors]
+    specs, taped = [x._spec for x in tensors], [x.requires_grad for x in tensors]
+    return Parcel(tree, specs, taped, stream_position()), tensors
+
+
+def absent(specs: Sequence[Spec]) -> list[Tensor]:
+    """What a rank has in place of tensors on a mesh that it is outside."""
+    return [Tensor(None, spec, spec.digest) for spec in specs]
+
+
+def moved(x: Tensor, mesh: Mesh) -> Tensor:
+    return laid_as(x, onto(x._spec, mesh))
