@@ -16,11 +16,27 @@ TRAIN = jobs.ROOT / "scripts" / "train.py"
 RUN = ("--steps", 20, "--dropout", 0.1, "--batch", 10, "--context", 24, "--width", 48)
 
 
+def logged(path):
+    """The losses by step."""
+    lines = map(json.loads, path.read_text().splitlines())
+    return {line["step"]: line["loss"] for line in lines}
+
+
 def train(folder, ranks, *flags):
-    """The logged losses by step, and the job."""
+    """The logged losses, and the job."""
     job = jobs.mpiexec(ranks, TRAIN, *flags, "--log", folder / "log.jsonl", limit=240).ok()
-    lines = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
-    return {line["step"]: line["loss"] for line in lines}, job
+    return logged(folder / "log.jsonl"), job
+
+
+def train_in_turn(folder, ranks, *runs):
+    """The same for several runs in one job, each with its own flags."""
+    logs = [folder / f"{ranks}-{number}.jsonl" for number in range(len(runs))]
+    source = f"import runpy, sys; sys.path.insert(0, {str(TRAIN.parent)!r})\n"
+    for flags, log in zip(runs, logs):
+        source += f"sys.argv[1:] = {[*map(str, flags), '--log', str(log)]}\n"
+        source += f"runpy.run_path({str(TRAIN)!r}, run_name='__main__')\n"
+    job = jobs.mpiexec(ranks, "-c", source, limit=240).ok()
+    return list(map(logged, logs)), job
 
 
 def alone(*flags):
@@ -37,30 +53,31 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(
-    ("ranks", "plan"),
-    [(3, ""), (8, ""), (3, "--tp 3"), (8, "--tp 2 --pp 2 --sp --zero 3")],
-)
-def test_every_plan_follows_one_loss_curve(one_rank, tmp_path, ranks, plan):
-    losses, job = train(tmp_path, ranks, *RUN, *plan.split())
-    assert losses == pytest.approx(one_rank, abs=1e-4) and job.out.count("Sample:") == 1
+def test_every_plan_follows_one_loss_curve_and_a_run_from_8_ranks_resumes_on_3(one_rank, tmp_path):
+    saving = (*RUN, "--checkpoint", tmp_path / "saved")
+    jobs_in_order = {
+        8: ("--tp 2 --pp 2 --sp --zero 3", "--tp 2 --pp 2 --zero 1 --stop-after 7"),
+        3: ("--tp 3", "--zero 3"),
+    }
+    resumed = {}
+    for ranks, (plan, saved_plan) in jobs_in_order.items():
+        runs = RUN, (*RUN, *plan.split()), (*saving, *saved_plan.split())
+        (default, planned, part), job = train_in_turn(tmp_path, ranks, *runs)
+        assert default == pytest.approx(one_rank, abs=1e-4)
+        assert planned == pytest.approx(one_rank, abs=1e-4)
+        assert job.out.count("Sample:") == (2 if ranks == 8 else 3)  # one for each finished run
+        assert list(part) == list(range(7) if ranks == 8 else range(7, 20))
+        resumed |= part
+    assert resumed == pytest.approx(one_rank, abs=1e-4)
 
 
 @pytest.mark.mpi
 def test_a_run_resumes_bitwise_on_its_mesh(tmp_path):
     flags = (*RUN, "--zero", 1, "--bf16")
-    whole, _ = train(tmp_path, 2, *flags)
-    first, _ = train(tmp_path, 2, *flags, "--checkpoint", tmp_path / "saved", "--stop-after", 7)
+    stopped = (*flags, "--checkpoint", tmp_path / "saved", "--stop-after", 7)
+    (whole, first), _ = train_in_turn(tmp_path, 2, flags, stopped)
     rest, _ = train(tmp_path, 2, *flags, "--checkpoint", tmp_path / "saved")
     assert list(rest) == list(range(7, 20)) and first | rest == whole
-
-
-@pytest.mark.mpi
-def test_a_run_from_8_ranks_resumes_on_3(one_rank, tmp_path):
-    flags = (*RUN, "--checkpoint", tmp_path / "saved")
-    first, _ = train(tmp_path, 8, *flags, "--tp", 2, "--pp", 2, "--zero", 1, "--stop-after", 7)
-    rest, _ = train(tmp_path, 3, *flags, "--zero", 3)
-    assert first | rest == pytest.approx(one_rank, abs=1e-4)
 
 
 def test_a_text_of_just_one_window_trains_alike_however_it_was_saved(tmp_path):
