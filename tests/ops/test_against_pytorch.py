@@ -3,15 +3,14 @@
 # ruff: noqa: E501  a row of the table is one line
 
 import ast
-import re
 
 import numpy as np
 import pytest
 import torch
 
 import autodist as ad
+from tests.ops import test_array_api
 from tests.support import peers, samples
-from tests.support.jobs import ROOT
 
 _rng = samples.generator("against pytorch")
 
@@ -129,8 +128,10 @@ la.matrix_norm(c), la.matrix_norm(c, ord="nuc"), la.matrix_norm(c, ord=-2), la.m
 la.matrix_norm(d, ord=1), la.matrix_norm(d, ord=-xp.inf), la.matrix_norm(d, ord=-1)
 """
 ROWS = TABLE.strip().splitlines()
-# Tests of values that depend on no tensor, of placing, and of the standard's own corners.
-ELSEWHERE = ("test_creation.py", "test_array_api.py", "test_faults.py")
+NO_PEER = {"from_local", "reshard", "shard_tensor", "to_tensor", "rand", "randint", "randn"}
+"""Placing and drawing, which tests/core and test_creation.py check against dense values."""
+ABOUT_DTYPES = {"__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
+"""These take no tensors, and test_array_api.py compares them."""
 
 
 def compiled(text, **modules):
@@ -144,11 +145,33 @@ def ours(row):
     return compiled(row.split(" | ")[0], xp=ad, la=ad.linalg)
 
 
-def test_every_public_function_is_tested_against_a_peer():
-    text = TABLE + "".join((ROOT / "tests" / "ops" / name).read_text() for name in ELSEWHERE)
-    called = set(re.findall(r"\b(?:xp|ad)\.(\w+)", text))
-    assert set(ad.ops.__all__) - called == set()
-    assert set(ad.linalg.__all__) - set(re.findall(r"\bla\.(\w+)", TABLE)) == set()
+class Noting:
+    """Stands for a namespace, and notes which of its functions are called."""
+
+    def __init__(self, module):
+        self.module, self.called = module, set()
+
+    def __getattr__(self, name):
+        value = getattr(self.module, name)
+
+        def noted(*args, **kwargs):
+            self.called.add(name)
+            return value(*args, **kwargs)
+
+        return noted if callable(value) else value
+
+
+def test_every_public_function_is_called_by_a_row_that_is_compared_with_a_peer():
+    xp, la = Noting(ad), Noting(ad.linalg)
+    xp.linalg = la
+    for row in ROWS:
+        function, arrays = compiled(row.split(" | ")[0], xp=xp, la=la)
+        function(*map(ad.to_tensor, arrays))
+    for row in test_array_api.ROWS + test_array_api.NEWEST_ROWS:
+        eval(f"({row})", {"xp": xp, "np": np, "x": ad.to_tensor(test_array_api.DATA, "float64")})
+    for noting, names in [(xp, ad.ops.__all__), (la, ad.linalg.__all__)]:
+        functions = {name for name in names if callable(getattr(noting.module, name))}
+        assert functions - noting.called - NO_PEER - ABOUT_DTYPES == set()
 
 
 @pytest.mark.parametrize("row", ROWS)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import warnings
 
 import array_api_strict as strict
@@ -17,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("standard")
 DTYPES = list(ad.__array_namespace_info__().dtypes())
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1.5, 3.0, 1e-20, -1e30, np.inf, -np.inf, np.nan]
 NOT_STANDARD = {"ArrayAPIStrictFlags", "Device", "ModuleType", "fft", "__version__"}
-NEWER = {"broadcast_shapes", "isin", "eig", "eigvals"}
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def standard():
 
 
 def standard_names(module):
-    names = set(module.__all__) - NOT_STANDARD - NEWER
+    names = set(module.__all__) - NOT_STANDARD
     return sorted(name for name in names if "array_api_strict" not in name)
 
 
@@ -55,7 +55,7 @@ def assert_same(mine, theirs, label):
             assert (np.signbit(y) == np.signbit(wanted))[(y == 0) & (wanted == 0)].all(), label
 
 
-def compare(function, arrays, label):
+def compare(function, arrays, label, namespace=ad):
     """Whether the standard allows this call. If so, we must give what it gives."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -63,7 +63,7 @@ def compare(function, arrays, label):
     except (TypeError, ValueError):
         return False
     label = f"{label} of {[str(a.dtype) for a in arrays]}"
-    assert_same(function(ad, *map(ad.asarray, arrays)), theirs, label)
+    assert_same(function(namespace, *map(ad.asarray, arrays)), theirs, label)
     return True
 
 
@@ -71,11 +71,18 @@ def compare(function, arrays, label):
 def test_every_name_of_the_standard_is_there_with_its_keywords(mine, theirs):
     for name in standard_names(theirs):
         function, model = getattr(mine, name), getattr(theirs, name)
-        if inspect.isfunction(model) and inspect.isfunction(function):
-            parameters = inspect.signature(model).parameters.values()
-            given = [None for p in parameters if p.kind is p.POSITIONAL_ONLY]
-            named = [p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)]
-            inspect.signature(function).bind(*given, **{p.name: None for p in named})
+        if not inspect.isfunction(model):
+            continue
+        own = list(inspect.signature(function).parameters.values())
+        named = {p.name for p in own if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
+        for position, p in enumerate(inspect.signature(model).parameters.values()):
+            if p.kind is p.KEYWORD_ONLY:
+                assert p.name in named, (name, p)
+            elif p.kind is p.POSITIONAL_ONLY:
+                assert own[position].kind in (p.kind, p.POSITIONAL_OR_KEYWORD), (name, p)
+            else:
+                assert own[position].kind is p.kind, (name, p)
+                assert p.kind is p.VAR_POSITIONAL or own[position].name == p.name, (name, p)
 
 
 def test_tensors_have_the_operators_and_attributes_of_an_array():
@@ -93,7 +100,12 @@ def test_tensors_have_the_operators_and_attributes_of_an_array():
 @pytest.mark.parametrize("name", [name for name in standard_names(strict) if operand_count(name)])
 def test_elementwise_functions_agree_on_every_dtype_and_special_value(name):
     def call(xp, *xs):
-        return getattr(xp, name)(*xs)
+        y = getattr(xp, name)(*xs)
+        if xp is strict and name == "floor_divide" and xp.isdtype(y.dtype, "real floating"):
+            # At infinities array-api-strict follows Python, and not the standard's preference.
+            first, second = (xp.asarray(x, dtype=y.dtype) for x in xs)
+            return xp.where(xp.isinf(first) | xp.isinf(second), xp.floor(first / second), y)
+        return y
 
     if operand_count(name) == 1:
         assert sum(compare(call, [values(dtype)], name) for dtype in DTYPES)
@@ -106,8 +118,49 @@ def test_elementwise_functions_agree_on_every_dtype_and_special_value(name):
     ]
     pairs = [*zip(DTYPES, DTYPES), *mixed]
     assert sum(compare(call, [values(x)[:, None], values(y)], name) for x, y in pairs)
-    for dtype, scalar in itertools.product(["bool", "int16", "float32"], [True, 2, -1.5]):
+    assert sum(
         compare(lambda xp, x, s=scalar: (call(xp, x, s), call(xp, s, x)), [values(dtype)], name)
+        for dtype, scalar in itertools.product(
+            ["bool", "int16", "uint8", "float32"], [True, 2, -1.5]
+        )
+    )
+
+
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floor_division_at_infinities_is_the_floor_of_the_quotient(dtype):
+    cases = [(INF, 2, INF), (INF, -2, -INF), (-INF, 2, -INF), (-INF, -2, INF), (INF, INF, NAN)]
+    cases += [(3, -INF, -0.0), (-3, INF, -0.0), (3, INF, 0.0), (-3, -INF, 0.0), (1, 0.1, 9)]
+    x, y, expected = np.array(cases, dtype).T
+    in_place = ad.asarray(x)
+    in_place //= y
+    for result in (ad.floor_divide(x, y), ad.asarray(x) // y, in_place):
+        assert str(result.tolist()) == str(expected.tolist())  # which tells -0.0 from 0.0
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("expm1", (-0.0, 0), "0.0 0.0"),
+        ("expm1", (INF, 0), "inf 0.0"),
+        ("expm1", (NAN, 0), "nan 0.0"),
+        ("expm1", (-INF, INF), "-1.0 -?0.0"),
+        ("expm1", (-INF, NAN), "-1.0 -?0.0"),
+        ("expm1", (INF, INF), "-?inf nan"),
+        ("expm1", (INF, NAN), "-?inf nan"),
+        ("tanh", (INF, 1), "1.0 0.0"),
+        ("tanh", (INF, 2), "1.0 0.0"),
+        ("tanh", (-INF, -2), "-1.0 -0.0"),
+    ],
+)
+def test_complex_special_values_are_the_standards(name, given, expected, dtype):
+    """`-?` marks a sign that the standard leaves open."""
+    for shape in [(), (1,)]:
+        y = getattr(ad, name)(np.full(shape, complex(*given), dtype)).item()
+        assert re.fullmatch(expected, f"{y.real} {y.imag}")
 
 
 CALLS = """
@@ -155,16 +208,42 @@ xp.asarray([[1, 2]]), xp.asarray(True), xp.asarray([xp.e, xp.pi, xp.inf, xp.nan]
 xp.asarray(3)[xp.newaxis], xp.asarray(range(3)), xp.asarray(bytearray(b"ab"))
 xp.from_dlpack(np.eye(2))
 """
+NEWEST = """
+xp.isin(x, x[0, :2]), xp.isin(3, x), xp.isin(x, 1)
+xp.asarray(xp.broadcast_shapes((2, 1), (3,), ())), xp.expand_dims(x, axis=(0, -1))
+xp.permute_dims(x, (-1, 0)), *xp.meshgrid(x[0, :], x[:, 0]), *xp.broadcast_arrays(x, x[0, :])
+xp.sort(xp.abs(xp.linalg.eigvals(x[:, 1:]))), xp.sort(xp.abs(xp.linalg.eig(x[:, 1:]).eigenvalues))
+"""
+ROWS, NEWEST_ROWS = (CALLS.strip() + FRESH).splitlines(), NEWEST.strip().splitlines()
+DATA = np.array([[2, 0, 1, 2], [0, 3, 0, 1], [1, 1, 2, 0]])
 
 
-@pytest.mark.parametrize("call", (CALLS + FRESH).strip().replace("\n\n", "\n").splitlines())
+@pytest.mark.parametrize("call", ROWS + NEWEST_ROWS)
 def test_other_functions_agree_on_every_dtype(call):
-    data = np.array([[2, 0, 1, 2], [0, 3, 0, 1], [1, 1, 2, 0]])
+    revision = "2024.12" if call in ROWS else "2025.12"
+    namespace = ad.ones(1).__array_namespace__(api_version=revision)
     function, allowed = eval(f"lambda xp, x: ({call})"), 0
-    for dtype in DTYPES:
-        array = data + 1j * data[::-1] if "complex" in dtype else data
-        allowed += compare(function, [array.astype(dtype)], call)
+    with strict.ArrayAPIStrictFlags(api_version=revision):
+        for dtype in DTYPES:
+            array = DATA + 1j * DATA[::-1] if "complex" in dtype else DATA
+            allowed += compare(function, [array.astype(dtype)], call, namespace)
     assert allowed
+
+
+def test_isin_inverts():
+    """array-api-strict drops this keyword, so NumPy is the judge."""
+    assert (
+        ad.isin(DATA, DATA[1], invert=True).tolist() == np.isin(DATA, DATA[1], invert=True).tolist()
+    )
+
+
+@pytest.mark.parametrize(("revision", "kind"), [("2024.12", list), ("2025.12", tuple)])
+def test_each_revision_gives_its_own_kind_of_sequence(revision, kind):
+    x = ad.ones(2)
+    xp = x.__array_namespace__(api_version=revision)
+    assert xp.__array_api_version__ == revision and xp.sin is ad.sin
+    results = xp.meshgrid(x, x), xp.broadcast_arrays(x, x), xp.__array_namespace_info__().devices()
+    assert [type(each) for each in results] == [kind] * 3
 
 
 def test_nans_sort_last_and_are_each_unique():
