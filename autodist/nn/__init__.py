@@ -6,7 +6,7 @@ from autodist.nn.attention import MultiheadAttention
 from autodist.nn.containers import ModuleDict, ModuleList, Sequential
 from autodist.nn.distances import CosineSimilarity, PairwiseDistance
 from autodist.nn.dropout import *  # noqa: F403
-from autodist.nn.embeddings import Embedding
+from autodist.nn.embeddings import Embedding, EmbeddingBag
 from autodist.nn.layers import GELU, Bilinear, Identity, LayerNorm, Linear, RMSNorm
 from autodist.nn.losses import *  # noqa: F403
 from autodist.nn.members import Buffer
@@ -25,6 +25,7 @@ __all__ = [
     "Buffer",
     "CosineSimilarity",
     "Embedding",
+    "EmbeddingBag",
     "Identity",
     "LayerNorm",
     "Linear",

@@ -102,3 +102,66 @@ class Embedding(_Table):
     def forward(self, input: TensorLike) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
         return functional.embedding(input, self.weight, *options)
+
+
+class EmbeddingBag(_Table):
+    """A table whose rows are pooled in bags. See `functional.embedding_bag`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: TensorLike | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__((num_embeddings, embedding_dim), padding_idx, _weight, device, dtype)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: TensorLike,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """A table with these rows, which is trained only if not `freeze`."""
+        weight = _matrix(cls.__name__, embeddings)
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        bags = cls(len(weight), weight.shape[1], *options, weight, include_last_offset, padding_idx)
+        return bags.requires_grad_(not freeze)
+
+    def forward(
+        self,
+        input: TensorLike,
+        offsets: TensorLike | None = None,
+        per_sample_weights: TensorLike | None = None,
+    ) -> Tensor:
+        return functional.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )

@@ -13,6 +13,7 @@ from autodist.ops.array.creation import place_of
 from autodist.ops.array.views import overwrite
 from autodist.ops.nn.activations import rough_normal_quantile
 from autodist.ops.nn.gelu import normal_cdf
+from autodist.spellings.sampling_streams import Generator, drawing_from
 
 __all__ = [
     "calculate_gain",
@@ -36,9 +37,10 @@ T = TypeVar("T", bound=Tensor)
 
 
 @no_grad()
-def _fill(tensor: T, make: Callable[..., Tensor]) -> T:
+def _fill(tensor: T, make: Callable[..., Tensor], generator: Generator | None = None) -> T:
     """`make(shape, **keywords)` builds the value with creation ops."""
-    overwrite(tensor, make(tensor.shape, dtype=tensor.dtype, **place_of(tensor, {})))
+    with drawing_from(generator):
+        overwrite(tensor, make(tensor.shape, dtype=tensor.dtype, **place_of(tensor, {})))
     return tensor
 
 
@@ -57,18 +59,25 @@ def ones_(tensor: T) -> T:
     return constant_(tensor, 1)
 
 
-def uniform_(tensor: T, a: float = 0.0, b: float = 1.0) -> T:
+def uniform_(tensor: T, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> T:
     """Fills the tensor with uniform values between `a` and `b`."""
-    return _fill(tensor, lambda shape, **where: rand(shape, **where) * (b - a) + a)
+    return _fill(tensor, lambda shape, **where: rand(shape, **where) * (b - a) + a, generator)
 
 
-def normal_(tensor: T, mean: float = 0.0, std: float = 1.0) -> T:
+def normal_(
+    tensor: T, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> T:
     """Fills the tensor with normal values."""
-    return _fill(tensor, lambda shape, **where: randn(shape, **where) * std + mean)
+    return _fill(tensor, lambda shape, **where: randn(shape, **where) * std + mean, generator)
 
 
 def trunc_normal_(
-    tensor: T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: T,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
 ) -> T:
     """Fills the tensor with normal values that lie between `a` and `b`."""
     if not (std > 0 and a < b):
@@ -82,7 +91,7 @@ def trunc_normal_(
         z = z - (normal_cdf(z) - p) * exp(z * z / 2) * math.sqrt(2 * math.pi)  # Newton's step
         return clip(z * scale + mean, a, b)
 
-    return _fill(tensor, make)
+    return _fill(tensor, make, generator)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -112,15 +121,15 @@ def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     return fans["fan_in"], fans["fan_out"]
 
 
-def xavier_normal_(tensor: T, gain: float = 1.0) -> T:
+def xavier_normal_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Normal values of variance `2 * gain**2 / (fan_in + fan_out)`."""
-    return normal_(tensor, 0.0, gain * math.sqrt(2 / sum(_fans(tensor).values())))
+    return normal_(tensor, 0.0, gain * math.sqrt(2 / sum(_fans(tensor).values())), generator)
 
 
-def xavier_uniform_(tensor: T, gain: float = 1.0) -> T:
+def xavier_uniform_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Uniform values with the variance of `xavier_normal_`."""
     bound = gain * math.sqrt(6 / sum(_fans(tensor).values()))
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
@@ -130,18 +139,26 @@ def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> floa
 
 
 def kaiming_normal_(
-    tensor: T, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: T,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> T:
     """Normal values of variance `gain**2 / fan`."""
-    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity))
+    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 def kaiming_uniform_(
-    tensor: T, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: T,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> T:
     """Uniform values with the variance of `kaiming_normal_`."""
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
 def _require_dims(name: str, tensor: Tensor, least: int, most: float) -> None:
@@ -179,7 +196,7 @@ def dirac_(tensor: T, groups: int = 1) -> T:
     return _fill(tensor, make)
 
 
-def orthogonal_(tensor: T, gain: float = 1.0) -> T:
+def orthogonal_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Makes the rows orthonormal, or else the columns, with the later dims taken as one.
 
     Each rank factorises the whole matrix.
@@ -193,10 +210,10 @@ def orthogonal_(tensor: T, gain: float = 1.0) -> T:
         q = q * ops.where(ops.linalg.diagonal(r) < 0, -1, 1) * gain  # so that all are as likely
         return ops.reshape(q.mT if rows < columns else q, shape)
 
-    return _fill(tensor, make) if tensor.size else tensor
+    return _fill(tensor, make, generator) if tensor.size else tensor
 
 
-def sparse_(tensor: T, sparsity: float, std: float = 0.01) -> T:
+def sparse_(tensor: T, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> T:
     """Fills a matrix with normal values, and the share `sparsity` of each column with 0."""
     _require_dims("sparse_", tensor, 2, 2)
 
@@ -205,4 +222,4 @@ def sparse_(tensor: T, sparsity: float, std: float = 0.01) -> T:
         zeroed = shuffled < math.ceil(sparsity * shape[0])
         return ops.where(zeroed, 0, randn(shape, dtype, **where) * std)
 
-    return _fill(tensor, make)
+    return _fill(tensor, make, generator)

@@ -158,9 +158,7 @@ class Reference:
     def __init__(self, build, args, kwargs=None, *, training=True, order=2):
         self.build, self.training, self.order = build, training, order
         self.args, self.kwargs = args, kwargs or {}
-        module = copy.deepcopy(build(torch.nn)).double().train(training)
-        if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
-            module.double()(*self.args, **self.kwargs)
+        module = build(torch.nn).double().train(training)
         with torch.no_grad():
             for key, x in module.state_dict(keep_vars=True).items():
                 if x.requires_grad or "running_" in key:  # many start as 0 or 1, which hides faults

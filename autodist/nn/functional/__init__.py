@@ -6,7 +6,7 @@ from autodist.nn.functional.classification import cross_entropy, nll_loss
 from autodist.nn.functional.ctc import ctc_loss
 from autodist.nn.functional.distances import cosine_similarity, pairwise_distance, pdist
 from autodist.nn.functional.fused_head import linear_cross_entropy
-from autodist.nn.functional.lookups import embedding
+from autodist.nn.functional.lookups import embedding, embedding_bag
 from autodist.nn.functional.losses import *  # noqa: F403
 from autodist.nn.functional.margins import *  # noqa: F403
 from autodist.nn.functional.products import bilinear
@@ -23,6 +23,7 @@ __all__ = [
     "cross_entropy",
     "ctc_loss",
     "embedding",
+    "embedding_bag",
     "gelu",
     "layer_norm",
     "linear",

@@ -1,10 +1,14 @@
 """Rows of a table by id, one by one or pooled in bags."""
 
+import math
+
 from autodist import ops
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
+from autodist.nn.functional.batching import cut_like
 from autodist.nn.functional.precision import widened
 from autodist.ops.array.lookup import scatter_like
+from autodist.ops.array.scattering import Places, combined
 from autodist.ops.array.views import overwrite
 from autodist.ops.distributed.placing import laid_as
 from autodist.ops.hints import TensorLike
@@ -52,3 +56,84 @@ def embedding(
     rows = laid_as(rows, rows._spec.reduced)
     uses = ops.astype(ops.expand_dims(ops.take(_uses(ids, weight), ids), -1), rows.dtype)
     return rows.detach() + (rows - rows.detach()) / uses
+
+
+def embedding_bag(
+    input: TensorLike,
+    weight: TensorLike,
+    offsets: TensorLike | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: TensorLike | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The "sum", "mean" or "max" of the rows of `weight` in each bag of ids.
+
+    The bags are the rows of a matrix of ids, or the runs of a vector that start at `offsets`; with
+    `include_last_offset` the last offset is the end. Id `padding_idx` is left out, and an empty bag
+    gives zeros. `per_sample_weights` scales each row of a sum. See `embedding` for the rest.
+    """
+    ids, weight = as_tensor(input), as_tensor(weight)
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f'embedding_bag: mode is {mode!r}; use "sum", "mean" or "max".')
+    starts = None if offsets is None else ops.asarray(offsets, device=ids.device)
+    if ids.ndim != (2 if starts is None else 1) or (starts is not None and starts.ndim != 1):
+        raise ValueError(
+            f"embedding_bag: the ids have shape {ids.shape}; give a matrix of them and no "
+            "offsets, or a vector of them and a vector of offsets."
+        )
+    rows = widened(embedding(ids, weight, None, max_norm, norm_type, scale_grad_by_freq))
+    if per_sample_weights is not None:
+        if mode != "sum" or (scales := as_tensor(per_sample_weights)).shape != ids.shape:
+            raise ValueError(
+                f'embedding_bag: per_sample_weights needs mode="sum", and the shape {ids.shape}.'
+            )
+        rows = rows * ops.expand_dims(scales, -1)
+    counted = ops.ones_like(ids, bool)
+    if padding_idx is not None:
+        if not -len(weight) <= padding_idx < len(weight):
+            raise IndexError(f"embedding_bag: padding_idx {padding_idx} is not a row of the table.")
+        counted = ids != padding_idx % len(weight)
+    if starts is None:
+        pooled = _pooled_rows(rows, ops.expand_dims(counted, 2), mode)
+    else:
+        pooled = _pooled_runs(rows, counted, starts, len(starts) - include_last_offset, mode)
+    return ops.astype(pooled, weight.dtype, copy=False)
+
+
+def _pooled_rows(rows: Tensor, counted: Tensor, mode: str) -> Tensor:
+    if mode == "max" and rows.shape[1]:
+        first = ops.argmax(ops.where(counted, rows.detach(), -math.inf), 1, keepdims=True)
+        return ops.squeeze(ops.take_along_axis(ops.where(counted, rows, 0), first, 1), 1)
+    totals = ops.sum(ops.where(counted, rows, 0), 1)
+    return totals if mode == "sum" else totals / ops.clip(ops.sum(counted, 1, dtype=rows.dtype), 1)
+
+
+def _pooled_runs(rows: Tensor, counted: Tensor, starts: Tensor, count: int, mode: str) -> Tensor:
+    """The result is cut as `starts` is, or else as the ids are."""
+    model = starts if starts.process_mesh is not None else counted
+    blank = cut_like(
+        ops.zeros((count, rows.shape[1]), rows.dtype, device=rows.device), 0, model, [0]
+    )
+    if not (count and len(rows)):
+        return blank + ops.sum(rows[:0], 0)
+    positions = cut_like(ops.arange(len(rows), device=rows.device), 0, counted, [0])
+    bags = ops.searchsorted(ops.astype(starts, "int64"), positions, "right") - 1
+    counted = ops.expand_dims(counted & (bags >= 0) & (bags < count), 1)
+    places = Places([ops.clip(bags, 0, count - 1)], 0, (None,))
+    if mode == "max":
+        # Of equal maxima the first gets the gradient.
+        values = ops.where(counted, rows.detach(), -math.inf)
+        tops = places.read(combined(blank - math.inf, places, values, "amax"))
+        winners = ops.where(counted & ~(values < tops), ops.expand_dims(positions, 1), len(rows))
+        firsts = combined(ops.full_like(blank, len(rows), "int64"), places, winners, "amin")
+        counted = places.read(firsts) == ops.expand_dims(positions, 1)
+    totals = cut_like(places.totals(blank, ops.where(counted, rows, 0)), 0, blank, [0])
+    if mode != "mean":
+        return totals
+    sizes = places.totals(blank[:, :1], ops.astype(counted, rows.dtype))
+    return totals / ops.clip(sizes, 1)
