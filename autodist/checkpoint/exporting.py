@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from autodist.checkpoint.files import sync_folder, write_file
 from autodist.checkpoint.lockstep import drained, on_all
 from autodist.checkpoint.offers import Offer, Value, compared, offer_of, on_host
-from autodist.checkpoint.tree import has_state
+from autodist.checkpoint.tree import Stateful, has_state
 from autodist.core.context import current
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
@@ -22,7 +22,7 @@ _EXPORT = "checkpoint.export"
 
 
 @no_grad()
-def export(path: str | os.PathLike[str], tensors: Any) -> None:
+def export(path: str | os.PathLike[str], tensors: Mapping[str, Value] | Stateful) -> None:
     """Writes whole tensors by name as one plain safetensors file, which any framework reads.
 
     `tensors` is a flat dict of tensors or arrays, or a module. Every rank must call it. Rank 0
@@ -34,7 +34,7 @@ def export(path: str | os.PathLike[str], tensors: Any) -> None:
     names: dict[str, str] = {}
 
     def prepare() -> Offer:
-        flat = tensors.state_dict() if has_state(tensors) else tensors
+        flat = cast(Stateful, tensors).state_dict() if has_state(tensors) else tensors
         if not isinstance(flat, Mapping):
             raise TypeError(f"tensors is a {type(flat).__name__}; give a dict, or a module.")
         for name, x in flat.items():

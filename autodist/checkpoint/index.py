@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autodist.checkpoint.files import checked_lengths, damaged
 from autodist.checkpoint.stored import File, Part, Stored, tile_for
-from autodist.checkpoint.tree import decode
+from autodist.checkpoint.tree import Keys, decode
 from autodist.layout.dtypes import as_dtype
 from autodist.layout.split import box_shape, contains
 
@@ -19,11 +19,15 @@ _OWN_FILE = re.compile(r"autodist-[0-9a-f]{16}-(\d{5,}\.safetensors|index\.tmp)"
 
 
 class Saved(NamedTuple):
-    """`state` has a `Stored` for each tensor. Plain files have flat names and no `random`."""
+    """`state` has a `Stored` for each tensor. Plain files have flat names and no `random`.
+
+    `parameters` has the names of each optimizer's parameters, by where it is in `state`.
+    """
 
     state: Any
     random: tuple[int, int] | None
     identity: str
+    parameters: dict[Keys, list[str | None]]
 
 
 def shard_name(generation: str, rank: int) -> str:
@@ -144,7 +148,7 @@ def _plain(files: dict[str, File]) -> Saved:
         dtype, shape, _ = file.header.entries[name]
         part = Part(file, tuple(map(range, shape)), tile_for(shape, dtype), None)
         state[name] = Stored(name, dtype, shape, [part])
-    return Saved(state, None, str(sorted({file.header.crc32 for file in files.values()})))
+    return Saved(state, None, str(sorted({file.header.crc32 for file in files.values()})), {})
 
 
 def _checkpoint(path: Path) -> Saved:
@@ -153,7 +157,8 @@ def _checkpoint(path: Path) -> Saved:
         files = {n: File(path.parent / n, f["header_crc32"]) for n, f in index["files"].items()}
         tensors = {name: _stored(name, each, files) for name, each in index["tensors"].items()}
         random = int(index["random"]["seed"]), int(index["random"]["draws"])
-        return Saved(decode(index["state"], tensors.__getitem__), random, index["sha256"])
+        names = {tuple(each["keys"]): list(each["params"]) for each in index.get("optimizers", ())}
+        return Saved(decode(index["state"], tensors.__getitem__), random, index["sha256"], names)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"does not follow the format ({error!r})") from None
 

@@ -1,17 +1,19 @@
 """Pairs the state that a user gave with what was saved, changing nothing yet."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodist.checkpoint.index import Saved
+from autodist.checkpoint.optimizers import optimizer_of, paired
 from autodist.checkpoint.stored import Stored
-from autodist.checkpoint.tree import Keys, has_state, leaves, show
+from autodist.checkpoint.tree import Keys, has_state, leaves, show, state_of
 from autodist.core.tensor import Tensor
 from autodist.layout.dtypes import as_dtype, is_float, kind
 from autodist.nn import Module
+from autodist.ops.array.views import undetached
 from autodist.optim import Optimizer
 
 _SHOWN = 8
@@ -44,9 +46,19 @@ class Matching:
         self._strict, self._flat = strict, saved.random is None
         self._faults: list[str] = []
         self._missing: list[tuple[Keys, Any]] = []
+        self._parameters = saved.parameters
+        self._last: list[Callable[[], None]] = []
+        self._detached: dict[Tensor, tuple[Tensor, bool]] = {}
+        """For a tensor of which the state has a `detach()`: that, and whether it is an object's."""
         if not (isinstance(state, MutableMapping) or has_state(state)):
             raise TypeError(f"state is a {type(state).__name__}; give a dict, such as {{'x': x}}.")
         self._merged(state, saved.state, (), False)
+        # Loading into `model.state_dict(keep_vars=False)` reaches the model. Objects see to that.
+        for base, (view, owned) in self._detached.items():
+            if not owned and base.shape == view.shape:
+                self.tensors.setdefault(base, self.tensors[view])
+        for match in self._last:
+            match()
         # A tied tensor needs to have been saved under only one of its names.
         missing = [
             show(keys)
@@ -71,6 +83,13 @@ class Matching:
             return self._tensor(own, saved, keys, owned)
         if has_state(own):
             return self._object(own, saved, keys)
+        if (optimizer := optimizer_of(own)) and isinstance(saved, dict) and "state" in saved:
+            # Its parameters are known by where they are loaded from, so it comes after all tensors.
+            loaded = dict(own)
+            self._last.append(partial(self._optimizer, optimizer, loaded, saved, keys))
+            if not owned:
+                self.writes.append(partial(own.update, loaded))
+            return loaded if owned else own
         # An object judges its own values. In the user's dicts, only an empty one takes any keys.
         keyed = isinstance(own, Mapping) and not owned and (own or not keys)
         if not keyed and _is_json(own) and _is_json(saved):
@@ -117,17 +136,29 @@ class Matching:
         load = getattr(type(own), "load_state_dict", None)
         if load is None:
             raise TypeError(f"{show(keys)} has state_dict but no load_state_dict; give it one.")
-        before = own.state_dict()
-        lazy = isinstance(own, Optimizer) and isinstance(saved, dict) and "state" in saved
-        loaded = self._merged(own._state_to_fill(saved) if lazy else before, saved, keys, True)
+        before = state_of(own)
+        loaded = self._merged(before, saved, keys, True)
         if not self._strict and isinstance(before, Mapping) and isinstance(loaded, dict):
             added = {key: value for key, value in before.items() if key not in loaded}
             self._missing += [((*keys, key), value) for key, value in added.items()]
-            loaded = loaded | _copied(added)
+            loaded.update(_copied(added))
         # A module lists its tensors themselves, so filling them is all that it needs.
         if load is not Module.load_state_dict:
             self.owners.append(Owner(own, loaded, _copied(before)))
         return own
+
+    def _optimizer(self, own: Optimizer, loaded: dict[str, Any], saved: Any, keys: Keys) -> None:
+        """Turns `loaded` from the optimizer's present state dict into the one that it will get."""
+
+        def sources(param: Tensor) -> list[str]:
+            x = param if param in self.tensors else self._detached.get(param, [param])[0]
+            return [each.name for each in self.tensors.get(x, ())]
+
+        missing = (x for _, value in self._missing for x in _tensors_in(value))
+        added = set() if self._strict else {x for x in missing if not sources(x)}
+        saved = paired(own, saved, self._parameters.get(keys, ()), sources, added, self._strict)
+        loaded["state"] = own._state_to_fill(saved)
+        loaded.update(self._merged(dict(loaded), saved, keys, True))
 
     def _tensor(self, own: Tensor | np.ndarray, saved: Any, keys: Keys, owned: bool) -> Any:
         if not isinstance(saved, Stored) or saved.shape != own.shape:
@@ -139,6 +170,8 @@ class Matching:
         if isinstance(own, Tensor):
             sources = self.tensors.setdefault(own, [])
             sources += [saved] * (saved not in sources)
+            if (base := undetached(own)) is not own:
+                self._detached.setdefault(base, (own, owned))
             return own
         array = np.empty(own.shape, own.dtype)
         self.arrays.append((array, saved))
@@ -150,6 +183,14 @@ class Matching:
     def _refuse(self, own: Any, saved: Any, keys: Keys) -> Any:
         self._faults.append(f"{show(keys)} is {_kind(own)}, but {_kind(saved)} was saved")
         return own
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    for _, x in leaves(value):
+        if isinstance(x, Module):
+            yield from x.parameters()
+        elif isinstance(x, Tensor):
+            yield undetached(x)
 
 
 def _is_json(value: Any) -> bool:

@@ -3,13 +3,14 @@
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodist.backend import backend_for
-from autodist.checkpoint.tree import Encoded, leaves, show
+from autodist.checkpoint.optimizers import Order
+from autodist.checkpoint.tree import Encoded, Keys, leaves, show
 from autodist.core.context import current
 from autodist.core.tensor import Tensor, host_array
 from autodist.layout.dtypes import as_dtype
@@ -35,14 +36,19 @@ class Offer(NamedTuple):
     tensors: dict[str, _Held]
     random: tuple[int, int]
     generation: str
+    orders: dict[Keys, Order]
+    optimizers: list[dict[str, Any]]
 
 
-def offer_of(state: Any, tensors: dict[str, Value]) -> Offer:
+def offer_of(
+    state: Any, tensors: dict[str, Value], orders: Mapping[Keys, Order] | None = None
+) -> Offer:
     """Also fills `tensors`, widest elements first, which keeps each aligned in its file."""
-    context, encoded = current(), Encoded(state)
+    context, encoded = current(), Encoded(state, orders)
     tensors.update(sorted(encoded.tensors.items(), key=lambda t: (-t[1].dtype.itemsize, t[0])))
     held = {name: _held(name, value) for name, value in tensors.items()}
-    return Offer(encoded.tree, held, context.stream[:2], secrets.token_hex(8))
+    random, generation = context.stream[:2], secrets.token_hex(8)
+    return Offer(encoded.tree, held, random, generation, encoded.orders, encoded.optimizers)
 
 
 def _held(name: str, x: Value) -> _Held:

@@ -14,8 +14,9 @@ from autodist.checkpoint import index
 from autodist.checkpoint.files import sync_folder, write_file, write_through
 from autodist.checkpoint.lockstep import drained, on_all
 from autodist.checkpoint.offers import Offer, Value, compared, diverged, offer_of, on_host
+from autodist.checkpoint.optimizers import Order
 from autodist.checkpoint.stored import checksums, tile_for
-from autodist.checkpoint.tree import has_state
+from autodist.checkpoint.tree import Keys, State, has_state
 from autodist.core.context import current
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
@@ -27,7 +28,7 @@ _SAVE = "checkpoint.save"
 
 
 @no_grad()
-def save(path: str | os.PathLike[str], state: Any) -> None:
+def save(path: str | os.PathLike[str], state: State) -> None:
     """Saves `state` and the random stream in the folder `path`, which all ranks must see.
 
     `state` is a nested dict of tensors, arrays, objects with `state_dict`, and JSON values. Every
@@ -51,15 +52,18 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
     folder, leads = Path(path), current().rank == 0
     tensors: dict[str, Value] = {}
 
-    def prepare() -> Offer:
+    def prepare(orders: Mapping[Keys, Order] | None = None) -> Offer:
         if not (isinstance(state, Mapping) or has_state(state)):
             raise TypeError(f"state is a {type(state).__name__}; give a dict, such as {{'x': x}}.")
-        offer = offer_of(state, tensors)
+        tensors.clear()
+        offer = offer_of(state, tensors, orders)
         if leads:
             _claim(folder)
         return offer
 
     offers = on_all(_SAVE, "comparing the state", prepare)
+    if any(offer.orders != offers[0].orders for offer in offers):
+        offers = on_all(_SAVE, "following rank 0's order", partial(prepare, offers[0].orders))
     holders = compared(_SAVE, offers)
     if current().checks_values:
         _require_one_stream(offers)
@@ -159,7 +163,8 @@ def _publish(
             parts.append({"file": index.shard_name(offer.generation, writer), **place, **tiles})
         tensors[name] = {"dtype": held.dtype, "shape": held.shape, "parts": parts}
     random = dict(zip(("seed", "draws"), offer.random))
-    text = index.sealed({"random": random, "state": offer.tree, "files": files, "tensors": tensors})
+    contents = {"random": random, "state": offer.tree, "files": files, "tensors": tensors}
+    text = index.sealed(contents | ({"optimizers": offer.optimizers} if offer.optimizers else {}))
     draft = folder / index.draft_name(offer.generation)
     write_through(draft, [text])
     sync_folder(folder)  # the index must never reach the disk before the files that it names

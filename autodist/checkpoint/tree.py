@@ -2,15 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from autodist.checkpoint.optimizers import Order, as_ordered, optimizer_of, order_of
 from autodist.core.tensor import Tensor
 from autodist.layout.dtypes import as_dtype
+from autodist.nn import Module
+from autodist.ops.array.views import undetached
+from autodist.optim import Optimizer
 
 Keys = tuple[Any, ...]
 """The way from the state to a value in it."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[Any, Any]: ...
+
+
+State: TypeAlias = Mapping[Any, Any] | Stateful
+"""What a checkpoint holds: a nested dict, or one object."""
 
 
 def show(keys: Keys) -> str:
@@ -19,6 +31,17 @@ def show(keys: Keys) -> str:
 
 def has_state(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None))
+
+
+def state_of(owner: Any) -> Any:
+    """An object's state dict: a module's with its tensors themselves, and an optimizer's marked as
+    its own, also if a subclass has made it."""
+    if isinstance(owner, Module) and type(owner).state_dict is Module.state_dict:
+        return owner.state_dict(keep_vars=True)
+    state = owner.state_dict()
+    if isinstance(owner, Module) and isinstance(state, Mapping):
+        return {key: undetached(x) if isinstance(x, Tensor) else x for key, x in state.items()}
+    return owner._own(state) if isinstance(owner, Optimizer) and isinstance(state, dict) else state
 
 
 def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
@@ -31,12 +54,28 @@ def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 class Encoded:
-    """`state` as the JSON value `tree`, and `tensors` by name. A tied one has its first name."""
+    """`state` as the JSON value `tree`, and `tensors` by name. A tied one has its first name.
 
-    def __init__(self, state: Any) -> None:
+    Each optimizer is listed in the order that `wanted` has for it, and by default in its own.
+
+    Attributes:
+        orders: Each optimizer's own order.
+        optimizers: Where each optimizer is, and the names of its parameters, as the index has them.
+    """
+
+    def __init__(self, state: Any, wanted: Mapping[Keys, Order] | None = None) -> None:
         self.tensors: dict[str, Tensor | np.ndarray] = {}
         self._names: dict[int, str] = {}
+        self._wanted = wanted or {}
+        self._params: dict[Keys, list[Tensor]] = {}
+        self.orders: dict[Keys, Order] = {}
         self.tree = self._encode(state, ())
+        tensors = [(name, x) for name, x in self.tensors.items() if isinstance(x, Tensor)]
+        names = {id(undetached(x)): name for name, x in reversed(tensors)} | self._names
+        self.optimizers = [
+            {"keys": list(keys), "params": [names.get(id(each)) for each in params]}
+            for keys, params in self._params.items()
+        ]
 
     def _encode(self, value: Any, keys: Keys) -> Any:
         if isinstance(value, Tensor | np.ndarray):
@@ -44,7 +83,10 @@ class Encoded:
         if isinstance(value, np.generic):
             value = value.item()
         if has_state(value):
-            return self._encode(value.state_dict(), keys)
+            return self._encode(state_of(value), keys)
+        if (optimizer := optimizer_of(value)) is not None:
+            self.orders[keys] = order_of(optimizer)
+            value, self._params[keys] = as_ordered(optimizer, value, self._wanted.get(keys))
         if isinstance(value, Mapping):
             fields = {key: self._encode(child, (*keys, key)) for key, child in value.items()}
             if all(isinstance(key, str) and not key.startswith("$") for key in fields):

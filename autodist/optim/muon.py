@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from autodist.core.modes import autocast
 from autodist.core.tensor import Tensor
@@ -11,7 +10,8 @@ from autodist.core.world import ProcessMesh
 from autodist.layout.mesh import Mesh
 from autodist.ops import maximum, sqrt
 from autodist.ops.distributed.placing import laid_as
-from autodist.optim.optimizer import Optimizer, Update
+from autodist.optim.optimizer import Group, Params
+from autodist.optim.stepper import Stepper, Update
 
 _RATE_SCALES = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -19,7 +19,7 @@ _RATE_SCALES = {
 }
 
 
-class Muon(Optimizer):
+class Muon(Stepper):
     """Muon for 2-d parameters, as in PyTorch. Give the other parameters to an AdamW.
 
     The ranks of a mesh take one whole matrix each, orthogonalise them at the same time, and hand
@@ -29,7 +29,7 @@ class Muon(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
@@ -38,14 +38,15 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        master_weights: bool = False,
     ) -> None:
         options = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
-        super().__init__(
-            params, {**options, "nesterov": nesterov, **iteration, "adjust_lr_fn": adjust_lr_fn}
-        )
+        defaults = {**options, "nesterov": nesterov, **iteration, "adjust_lr_fn": adjust_lr_fn}
+        super().__init__(params, defaults, master_weights=master_weights)
 
-    def _check(self, group: dict[str, Any]) -> None:
+    def _check(self, group: Group) -> None:
         super()._check(group)
         if group["adjust_lr_fn"] not in (None, *_RATE_SCALES):
             raise ValueError(
@@ -62,11 +63,11 @@ class Muon(Optimizer):
                     "orthogonalised; give the others to another optimizer, such as AdamW."
                 )
 
-    def _moments(self, group: dict[str, Any]) -> Sequence[str]:
+    def _moments(self, group: Group) -> Sequence[str]:
         return ["momentum_buffer"]
 
     @autocast(None)
-    def _update(self, group: dict[str, Any], updates: Sequence[Update]) -> None:
+    def _update(self, group: Group, updates: Sequence[Update]) -> None:
         by_mesh: defaultdict[Mesh | None, list[Update]] = defaultdict(list)
         # Matrices of like size share a round, so that its ranks finish together.
         for update in sorted(updates, key=lambda update: update[0].size):
@@ -79,7 +80,7 @@ class Muon(Optimizer):
                 _round(group, queue[at : at + len(owners)], owners)
 
 
-def _round(group: dict[str, Any], updates: Sequence[Update], owners: Sequence[Mesh | None]) -> None:
+def _round(group: Group, updates: Sequence[Update], owners: Sequence[Mesh | None]) -> None:
     """Steps one matrix for each owner. Every move comes before or after all of the arithmetic."""
     momentum, wholes = group["momentum"], []
     for (_, grad, state), owner in zip(updates, owners):
@@ -97,7 +98,7 @@ def _round(group: dict[str, Any], updates: Sequence[Update], owners: Sequence[Me
         weight -= group["lr"] * (group["weight_decay"] * weight + scale(*weight.shape) * part)
 
 
-def _orthogonalised(x: Tensor, group: dict[str, Any]) -> Tensor:
+def _orthogonalised(x: Tensor, group: Group) -> Tensor:
     """The Newton–Schulz iteration, which takes the singular values to about 1."""
     tall = x.shape[0] > x.shape[1]
     x = x.T if tall else x

@@ -1,55 +1,78 @@
-"""What all optimizers share: parameter groups, state, and the layout in which a step runs."""
+"""What all optimizers share, a user's own too: parameter groups, and state that can be saved."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
-from autodist.core.tensor import Tensor, about_to_use_gradients, in_agreed_order, meta_only
-from autodist.layout.dtypes import accumulator
+from autodist.core.tensor import Tensor, about_to_use_gradients, meta_only
+from autodist.layout.dtypes import DType, accumulator, as_dtype
 from autodist.layout.spec import Spec
-from autodist.ops.array.creation import zeros, zeros_like
+from autodist.ops.array.creation import to_tensor, zeros, zeros_like
 from autodist.ops.array.shape import broadcast_like
 from autodist.ops.array.views import overwrite
-from autodist.ops.distributed.buckets import laid_together
-from autodist.ops.distributed.placing import laid_as
+from autodist.optim.layouts import step_spec
+from autodist.optim.snapshots import Snapshot, renumbered
 
-Update: TypeAlias = tuple[Tensor, Tensor, dict[str, Any]]
-"""One parameter's weight, gradient and state, whose tensors share one layout."""
+Group: TypeAlias = dict[str, Any]
+"""Parameters, under "params", and their options."""
+Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+"""What an optimizer takes: parameters, perhaps with their names, or groups of them."""
+required: Any = ...
+"""The default of an option that every group must give, for optimizers of one's own."""
 
 
 class Optimizer:
     """The base of the optimizers. `params` are tensors, or groups: dicts with "params" and options.
 
-    A step runs in the layout of each parameter's gradient, and the state lies there too.
+    A subclass writes `step`, as in PyTorch, and keeps what it needs in `self.state[parameter]`.
     """
 
     _shard: Callable[[Sequence[Tensor]], None] | None = None
     """What `shard_optimizer` does to parameters, also to those that are added later."""
 
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
-        self.param_groups: list[dict[str, Any]] = []
-        self.state: dict[Tensor, dict[str, Any]] = {}
-        given = [] if isinstance(params, Tensor) else list(params)
+        self.param_groups: list[Group] = []
+        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        given = [] if isinstance(params, Tensor) else _listed(params)
         if not given:
             raise ValueError(f"{type(self).__name__}: give a list of one or more parameters.")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.state = defaultdict(dict, self.state)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__}("]
+        for group in self.param_groups:
+            options = [f"{k}={v!r}" for k, v in group.items() if k not in ("params", "param_names")]
+            lines.append(f"  {len(group['params'])} parameters: {', '.join(options)}")
+        return "\n".join([*lines, ")"])
+
+    def add_param_group(self, param_group: Group) -> None:
         """Adds parameters, under "params", with options that differ from the defaults."""
         name, params = type(self).__name__, param_group["params"]
-        params = [params] if isinstance(params, Tensor) else list(params)
+        params, names = [params] if isinstance(params, Tensor) else _listed(params), {}
+        if params and all(isinstance(each, tuple) and len(each) == 2 for each in params):
+            names = {each: key for key, each in params}
+            params = list(names)
         for each in params:
             if not isinstance(each, Tensor) or not isinstance(each._node, Leaf | None):
                 raise TypeError(
                     f"{name}: only leaf tensors can be optimized; make one with nn.Parameter or "
                     "shard_tensor, since the result of an op or of reshard is not a leaf."
                 )
-        if not {p for group in self.param_groups for p in group["params"]}.isdisjoint(params):
+        if not set(self._params).isdisjoint(params):
             raise ValueError(f"{name}: a parameter is in two groups; list a tied one only once.")
         group = {**self.defaults, **param_group, "params": list(dict.fromkeys(params))}
+        if names:
+            group["param_names"] = list(names.values())
+        if lacking := [option for option, value in group.items() if value is required]:
+            raise ValueError(f"{name}: a group has no value for {lacking}; give it one.")
         self._check(group)
         if self._shard is not None:
             self._shard(group["params"])
@@ -58,35 +81,13 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears every parameter's `grad`."""
         about_to_use_gradients()
-        for group in self.param_groups:
-            for each in group["params"]:
-                each._as_leaf().grad = (
-                    None if set_to_none or each._grad is None else zeros_like(each._grad)
-                )
+        for each in self._params:
+            leaf = each._as_leaf()
+            leaf.grad = None if set_to_none or leaf.grad is None else zeros_like(leaf.grad)
 
-    @no_grad()
-    def step(self) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Every rank must call it."""
-        about_to_use_gradients()
-        for group in self.param_groups:
-            params = in_agreed_order(each for each in group["params"] if each._grad is not None)
-            grads: list[Any] = [each._grad for each in params]
-            if any(g._spec.hollow and not each._spec.hollow for each, g in zip(params, grads)):
-                raise RuntimeError(
-                    "step: a plain parameter was used on a mesh that this rank is outside, so its "
-                    "gradient is not here; place it on that mesh, with shard_tensor or parallelize."
-                )
-            specs, moments = list(map(step_spec, params)), self._moments(group)
-            grads = laid_together("step", grads, specs)
-            weights, updates = list(map(laid_as, params, specs)), []
-            for each, weight, grad, spec in zip(params, weights, grads, specs):
-                each._as_leaf().grad = grad
-                updates.append((weight, grad, self._state_of(each, spec, moments)))
-            self._update(group, updates)
-            weights = laid_together("step", weights, [each._spec for each in params])
-            for each, weight in zip(params, weights):
-                if weight is not each:
-                    each._become(weight)
+        raise NotImplementedError(f"{type(self).__name__} has no step method; write one.")
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of "state" and "param_groups", with the parameters numbered as in PyTorch.
@@ -99,18 +100,18 @@ class Optimizer:
             first = number
             for each in group["params"]:
                 own = self.state.get(each)
-                if own is None and each.requires_grad:
-                    own = {"step": 0} | {name: _blank(each) for name in self._moments(group)}
-                if own is not None:
-                    state[number] = {name: _snapshot(value) for name, value in own.items()}
+                if not own and each.requires_grad:
+                    own = {"step": 0} | {name: _blank(each) for name in self._kept(each, group)}
+                if own:
+                    state[number] = _map_entry(_snapshot, own)
                 number += 1
             groups.append({**group, "params": list(range(first, number))})
-        return {"state": state, "param_groups": groups}
+        return self._own({"state": state, "param_groups": groups})
 
     @no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the options and state in a `state_dict()`, whose tensors may lie anywhere or be
-        arrays. If it does not fit this optimizer, nothing is changed."""
+        """Takes the options and state in a `state_dict()`, be it PyTorch's, whose tensors may lie
+        anywhere or be arrays. If it does not fit this optimizer, nothing is changed."""
         caller = f"{type(self).__name__}.load_state_dict"
         if not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
@@ -123,111 +124,134 @@ class Optimizer:
                 f"{caller}: the saved groups have {theirs} parameters and this optimizer's have "
                 f"{ours}; build it with the same groups, in the same order."
             )
+        state_dict = self._in_own_order(state_dict)
         groups, entries = [], {}
-        for group, saved in zip(self.param_groups, saved_groups):
-            if lacking := [option for option in self.defaults if option not in saved]:
-                raise ValueError(
-                    f"{caller}: the saved options lack {lacking}; load them into the kind of "
-                    "optimizer that saved them."
-                )
-            groups.append({**group, **saved, "params": group["params"]})
+        for group, saved in zip(self.param_groups, state_dict["param_groups"]):
+            groups.append(self._loaded_group(group, saved))
             self._check(groups[-1])
             for each, number in zip(group["params"], saved["params"]):
-                entry = state_dict["state"].get(number)
-                # PyTorch's SGD and Muon count no steps, but have state only once they have run.
-                if entry and int(entry.get("step", 1)):
+                entry = state_dict["state"].get(number, {})
+                what = f"{caller}: parameter {number}"
+                if entry := self._loaded_entry(what, each, groups[-1], entry):
                     entries[each] = entry
-                    _check_shapes(f"{caller}: parameter {number}", each, entry)
-        self.state = {each: self._adopted(each, entry) for each, entry in entries.items()}
+        adopted = {each: self._adopted(each, entry) for each, entry in entries.items()}
+        self.state = defaultdict(dict, adopted)
         for group, loaded in zip(self.param_groups, groups):
             group.update(loaded)
 
+    @property
+    def _params(self) -> list[Tensor]:
+        return [each for group in self.param_groups for each in group["params"]]
+
+    def _own(self, state_dict: Mapping[str, Any]) -> Snapshot:
+        snapshot = Snapshot(state_dict)
+        snapshot.optimizer = self
+        return snapshot
+
+    def _in_own_order(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Follows the parameters themselves, or else their names, where both sides have them."""
+        source, picks = getattr(state_dict, "optimizer", self), []
+        for at, (group, saved) in enumerate(zip(self.param_groups, state_dict["param_groups"])):
+            ours, theirs = group.get("param_names", ()), saved.get("param_names", ())
+            if source is not self and not (ours and theirs):
+                ours, theirs = group["params"], source.param_groups[at]["params"]
+            numbers = dict(zip(theirs, saved["params"]))
+            is_known = len(numbers) == len(group["params"]) and set(ours) == set(numbers)
+            picks.append([numbers[each] for each in ours] if is_known else saved["params"])
+        return renumbered(state_dict, picks)
+
+    def _loaded_group(self, group: Group, saved: Mapping[str, Any]) -> Group:
+        """The group as it is after loading."""
+        lacking = [key for key in self.defaults if key not in saved and key not in _OPTIONAL]
+        if lacking:
+            raise ValueError(
+                f"{type(self).__name__}.load_state_dict: the saved options lack {lacking}; load "
+                "them into the kind of optimizer that saved them."
+            )
+        own: Group = {key: group[key] for key in ("params", "param_names") if key in group}
+        return {**group, **saved, **own}
+
+    def _loaded_entry(
+        self, what: str, param: Tensor, group: Group, entry: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """What to keep of a parameter's saved state: nothing if it was never stepped."""
+        return {} if list(entry) == ["step"] and not entry["step"] else entry
+
     def _adopted(self, param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
-        own, state = self.state.get(param, {}), {"step": int(entry.get("step", 1))}
-        for name, value in entry.items():
-            if name != "step" and getattr(value, "shape", None) == param.shape:
-                x = own[name] if value is own.get(name) else meta_only(_moment_spec(param))
-                overwrite(x, value)
-                value = x
-            state.setdefault(name, value)
-        return state
+        own = self.state.get(param, {})
 
-    def _state_to_fill(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """What a checkpoint loads `saved` into: this optimizer's own tensors, and meta-only ones
-        where it has made none yet."""
-        params = [each for group in self.param_groups for each in group["params"]]
-
-        def place(param: Tensor, name: str, value: Any) -> Any:
-            if not hasattr(value, "shape"):
+        def adopt(name: str, value: Any) -> Any:
+            if not hasattr(value, "shape") or value is own.get(name):
                 return value
-            own = self.state.get(param, {}).get(name)
-            return meta_only(_moment_spec(param)) if own is None else own
+            x = value if isinstance(value, Tensor) else to_tensor(value, device="cpu")
+            if x.shape != param.shape:
+                return _snapshot(name, x if x is value else x.to_device(param.device))
+            placed = meta_only(self._state_spec(param, x.shape, x.dtype))
+            overwrite(placed, x)
+            return placed
 
-        entries = saved.get("state", {})
-        state = {
-            number: {name: place(each, name, value) for name, value in entries[number].items()}
-            for number, each in enumerate(params)
-            if number in entries
-        }
-        return {"state": state, "param_groups": []}
+        return _map_entry(adopt, entry)
 
-    def _check(self, group: dict[str, Any]) -> None:
+    def _state_to_fill(self, saved: Mapping[str, Any]) -> dict[int, Any]:
+        """What a checkpoint loads the "state" of `saved` into: this optimizer's own tensors, and
+        meta-only ones where it has made none yet."""
+
+        def to_fill(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
+            def place(name: str, value: Any) -> Any:
+                if not hasattr(value, "shape"):
+                    return value
+                own = self.state.get(param, {}).get(name)
+                if isinstance(own, Tensor):
+                    return own
+                return meta_only(self._state_spec(param, value.shape, value.dtype))
+
+            return _map_entry(place, entry)
+
+        entries = saved["state"]
+        return {n: to_fill(p, entries[n]) for n, p in enumerate(self._params) if n in entries}
+
+    def _state_spec(self, param: Tensor, shape: Sequence[int], dtype: DType) -> Spec:
+        """How a loaded tensor in a parameter's state lies."""
+        if tuple(shape) != param.shape:
+            return Spec(tuple(shape), as_dtype(dtype), param.device)
+        return step_spec(param).but(dtype=as_dtype(dtype), hollow=False)
+
+    def _check(self, group: Group) -> None:
         """Refuses a group whose options or parameters this optimizer cannot step with."""
-        for option, value in group.items():
-            if option in self.defaults and isinstance(value, int | float) and not value >= 0:
-                raise ValueError(
-                    f"{type(self).__name__}: {option} is {value}; it must be 0 or more."
-                )
 
-    def _state_of(self, param: Tensor, spec: Spec, moments: Sequence[str]) -> dict[str, Any]:
-        """The parameter's state, made on first use, and moved if the parameter has moved."""
-        state = self.state.get(param)
-        if state is None:
-            state = self.state[param] = {"step": 0}
-        for name in moments:
-            if name not in state:
-                dtype = accumulator(spec.dtype)
-                state[name] = zeros_like(Tensor(None, spec, 0), dtype)
-            elif (own := state[name]._spec) is not spec and own.but(dtype=spec.dtype) is not spec:
-                state[name] = laid_as(state[name], spec.but(dtype=state[name].dtype))
-        return state
-
-    def _moments(self, group: dict[str, Any]) -> Sequence[str]:
-        """The names of the tensors in each parameter's state. They start as zeros."""
+    def _kept(self, param: Tensor, group: Group) -> Sequence[str]:
+        """The names of the tensors that a first step puts in a parameter's state, if known."""
         return ()
 
-    def _update(self, group: dict[str, Any], updates: Sequence[Update]) -> None:
-        """Changes each weight and its state in place."""
-        raise NotImplementedError
+
+_OPTIONAL = ("maximize", "amsgrad", "decoupled_weight_decay", "master_weights")
+"""The options that a saved group may lack, since earlier releases or PyTorch do."""
 
 
-def step_spec(param: Tensor) -> Spec:
-    """How a parameter's reduced gradient lies."""
-    return param._as_leaf().grad_spec
+def _listed(params: Iterable[Any]) -> list[Any]:
+    """A set's order differs between processes, so it takes one that does not."""
+    if isinstance(params, set | frozenset) and all(isinstance(each, Tensor) for each in params):
+        return sorted(params, key=lambda each: each._as_leaf().serial)
+    return list(params)
 
 
-def _moment_spec(param: Tensor) -> Spec:
-    return step_spec(param).but(dtype=accumulator(param.dtype), hollow=False)
+def _map_entry(fn: Callable[[str, Any], Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter's state with `fn(name, value)` of each value, those in lists too."""
+    return {
+        name: [fn(name, each) for each in value] if isinstance(value, list) else fn(name, value)
+        for name, value in entry.items()
+    }
 
 
 def _blank(param: Tensor) -> Tensor:
     """Zeros that lie as the parameter's state would. They are a view of one element."""
-    spec = _moment_spec(param)
+    spec = step_spec(param).but(dtype=accumulator(param.dtype), hollow=False)
     zero = zeros((), spec.dtype, mesh=spec.mesh, device=spec.device)
     return broadcast_like(zero, Tensor(None, spec, 0))
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(name: str, value: Any) -> Any:
     """Shares the buffer, which a step copies before it writes."""
     if isinstance(value, Tensor):
-        return Tensor(value._data, value._spec, value._fingerprint)
+        return value._snapshot()._join(None)
     return value
-
-
-def _check_shapes(what: str, param: Tensor, entry: Mapping[str, Any]) -> None:
-    for name, value in entry.items():
-        if name != "step" and tuple(getattr(value, "shape", param.shape)) != param.shape:
-            raise ValueError(
-                f"{what} has shape {param.shape}, but its saved {name} has {tuple(value.shape)}; "
-                "give the optimizer the same parameters, in the same order."
-            )

@@ -50,3 +50,10 @@ def test_a_wrong_shape_is_still_refused(tmp_path):
     checkpoint.save(tmp_path, nn.Linear(2, 2))
     with pytest.raises(ValueError, match="shape"):
         checkpoint.load(tmp_path, nn.Linear(3, 2), strict=False)
+
+
+def test_a_detached_copy_beside_its_tensor_keeps_a_value_of_its_own(tmp_path):
+    checkpoint.save(tmp_path, {"anchor": ad.ones(1), "w": ad.zeros(1)})
+    w = nn.Parameter([5.0])
+    state = checkpoint.load(tmp_path, {"anchor": w.detach(), "w": w})
+    assert (state["anchor"].item(), w.item()) == (1, 0)

@@ -18,9 +18,22 @@ CASES = [
     ("Muon", {"lr": 0.1}),
     ("Muon", {"lr": 0.1, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}),
 ]
+MORE = [
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2, "maximize": True, "foreach": True}),
+    ("Adam", {"lr": 0.1, "weight_decay": 0.2, "decoupled_weight_decay": True, "maximize": True}),
+    ("Adam", {"lr": 0.1, "weight_decay": 0.2, "betas": (0.8, 0.5), "amsgrad": True}),
+    ("AdamW", {"lr": 0.1, "betas": (0.8, 0.5), "amsgrad": True}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.2, "initial_accumulator_value": 0.5}),
+    ("RMSprop", {"weight_decay": 0.2}),
+    ("RMSprop", {"alpha": 0.7, "momentum": 0.9, "centered": True, "maximize": True}),
+    ("Adadelta", {"rho": 0.7, "weight_decay": 0.2}),
+    ("Adamax", {"lr": 0.1, "weight_decay": 0.2}),
+    ("NAdam", {"lr": 0.1, "weight_decay": 0.2, "momentum_decay": 2.0}),
+    ("RAdam", {"lr": 0.1, "weight_decay": 0.2, "decoupled_weight_decay": True}),
+]
 _rng = np.random.default_rng(0)
 WEIGHTS = [_rng.normal(size=shape) for shape in SHAPES]
-GRADS = [[_rng.normal(size=shape) for shape in SHAPES] for _ in range(4)]
+GRADS = [[_rng.normal(size=shape) for shape in SHAPES] for _ in range(8)]
 
 
 def build(library, name, options, params):
@@ -77,6 +90,37 @@ def test_steps_match_pytorch_on_any_layout(name, options, ranks, exact_muon):
     ad.testing.simulate(main, world_size(ranks))
 
 
+@pytest.fixture
+def float64_counters(monkeypatch):
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)
+
+
+@pytest.mark.parametrize(("name", "options"), MORE)
+def test_more_optimizers_match_pytorch_sharded_and_resumed_on_stages(
+    name, options, float64_counters, tmp_path
+):
+    expected, _ = by_torch(name, options, range(8))
+
+    def main():
+        rng, mesh = np.random.default_rng(3), ad.ProcessMesh([[3, 0], [1, 2]], ["dp", "tp"])
+        first = placed(rng, mesh)
+        optimizer = ad.parallel.shard_optimizer(build(ad, name, options, first), "dp")
+        anywhere = lambda g: place(rng, g, mesh, random_placements(rng, 2, 2))  # noqa: E731
+        run(optimizer, first, range(3), anywhere)
+        ad.checkpoint.save(tmp_path, {"params": first, "optimizer": optimizer})
+        stages = [ad.ProcessMesh([1]), ad.ProcessMesh([0, 3, 2])]
+        second = [
+            ad.nn.Parameter(ad.shard_tensor(0 * w, stages[i % 2], [Shard(1)]))
+            for i, w in enumerate(WEIGHTS)
+        ]
+        fresh = build(ad, name, {}, second)
+        ad.checkpoint.load(tmp_path, {"params": second, "optimizer": fresh})
+        run(fresh, second, range(3, 8), ad.to_tensor)
+        assert_values(second, expected)
+
+    ad.testing.simulate(main, 4)
+
+
 def test_muon_is_within_bfloat16_rounding_of_pytorch():
     params = [ad.nn.Parameter(weight) for weight in WEIGHTS]
     run(build(ad, "Muon", {"lr": 0.1}, params), params, range(4), ad.to_tensor)
@@ -108,8 +152,8 @@ def test_a_fresh_optimizer_resumes_on_other_meshes(name, options, exact_muon):
     ad.testing.simulate(main, 5)
 
 
-@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[5]])
-def test_pytorchs_state_loads(name, options, exact_muon):
+@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[5], *MORE])
+def test_pytorchs_state_loads(name, options, exact_muon, float64_counters):
     halfway, theirs = by_torch(name, options, range(2))
     params = [ad.nn.Parameter(weight) for weight in halfway]
     optimizer = build(ad, name, {}, params)

@@ -25,7 +25,9 @@ class LRScheduler:
                 "resume from; load its state first, or use the schedule's load_state_dict."
             )
         self.last_epoch, self._step_count = last_epoch, last_epoch + 1
-        self.base_lrs = [g.setdefault("initial_lr", g["lr"]) for g in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
         self.step()
 
     def get_lr(self) -> list[float]:
