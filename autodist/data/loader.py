@@ -14,7 +14,7 @@ from autodist.core.tensor import Tensor
 from autodist.core.world import ProcessMesh
 from autodist.data.collate import Listed, fields_of, map_fields
 from autodist.data.order import Shuffle
-from autodist.data.sources import Source
+from autodist.data.sources import Indexed, Source
 from autodist.layout.dtypes import DType, int64
 from autodist.layout.layout import Layout
 from autodist.layout.placement import Partial, Placement, Replicate, Shard
@@ -54,7 +54,7 @@ class DataLoader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Indexed,
         batch_size: int,
         *,
         mesh: ProcessMesh | None = None,
@@ -67,7 +67,8 @@ class DataLoader:
             raise ValueError(f"DataLoader: batch_size is {batch_size!r}; give a positive integer.")
         if mesh is None and placements is not None:
             raise ValueError("DataLoader: got placements but no mesh; pass mesh= too.")
-        self.dataset, self.batch_size = dataset, operator.index(batch_size)
+        self.dataset: Any = dataset
+        self.batch_size = operator.index(batch_size)
         self._source = self._source_of(dataset, collate_fn)
         self._shuffle, self._drop_last = bool(shuffle), drop_last
         self._mesh = mesh
@@ -85,15 +86,15 @@ class DataLoader:
     def __iter__(self) -> Iterator[Any]:
         if self._position and not self._resumes:  # the last epoch was broken off
             self._epoch, self._position = self._epoch + 1, 0
-        begun = False
+        begun, first = False, self._position
         while True:
             if self._resumes or not begun:
                 epoch, start = self._epoch, self._position
-                if self._resumes and not begun and start and self._is_end(start):
-                    warnings.warn(_EMPTY_EPOCH, stacklevel=2)
                 self._resumes, begun, batches = False, True, self._indices(epoch, start)
             indices = next(batches, None)
             if indices is None:
+                if start and start == first:
+                    warnings.warn(_EMPTY_EPOCH, stacklevel=2)
                 break
             batch = self._batch(indices, digest(f"items {self._seed} {epoch}") + start)
             start += len(indices)
@@ -150,7 +151,7 @@ class DataLoader:
             return map_fields(_plain, source.read(indices, stream))
         rows = self._spec((count,), int64).box(current().rank)[0]
         own = slice(rows.start, rows.stop)
-        fields = None if source.whole else self._own_rows(indices[own], stream + rows.start)
+        fields = None if source.whole else self._own_rows(indices, own, stream)
         is_whole = fields is None
         if is_whole:
             fields = source.read(indices, stream)
@@ -163,8 +164,8 @@ class DataLoader:
         marks = itertools.count(_mark(indices))
 
         def placed(field: Any) -> Any:
-            if not isinstance(field, np.ndarray | Tensor):
-                return _plain(field)
+            if not isinstance(field, source.tensor_kinds):
+                return list(field) if isinstance(field, Listed) else field
             if is_whole and (isinstance(field, Tensor) or source.collate_fn is not None):
                 placements = self._spec(field.shape, field.dtype).placements or ()
                 place = reshard if isinstance(field, Tensor) else shard_tensor
@@ -173,15 +174,15 @@ class DataLoader:
 
         return map_fields(placed, fields)
 
-    def _own_rows(self, indices: Any, stream: int) -> Any:
+    def _own_rows(self, indices: Any, own: slice, stream: int) -> Any:
         """This rank's rows of a batch, or None if a field turns out to need all of them."""
         source = self._source
-        if len(indices) and self._mesh is not None and self._mesh.device != "meta":
-            fields = source.read(indices, stream)
+        if len(indices[own]) and self._mesh is not None and self._mesh.device != "meta":
+            fields = source.read(indices[own], stream + own.start)
         else:
             # With nothing to read, a rank still needs the fields' shapes and dtypes.
             if self._sample is None:
-                self._sample = map_fields(_no_rows, source.read(np.zeros(1, int64), stream))
+                self._sample = map_fields(_no_rows, source.sample(indices, stream))
             fields = self._sample
         # Empty lists may be lists of strings in another rank's rows.
         source.whole = not all(

@@ -1,14 +1,21 @@
 """Reads a batch's items from a dataset, or its rows from columns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from autodist.core.rng import fork_rng, seed
 from autodist.core.tensor import Tensor
 from autodist.data.collate import as_field, as_fields, like, stacked
+from autodist.layout.dtypes import int64
 from autodist.ops import take, to_tensor
+
+
+class Indexed(Protocol):
+    """What a dataset needs. Its length is looked up when a loader is made."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 class Source:
@@ -17,6 +24,9 @@ class Source:
     Attributes:
         whole: Whether every rank must read all of a batch, and not just its own rows.
     """
+
+    tensor_kinds: tuple[type[Any], ...] = (np.ndarray, Tensor)
+    """The kinds of field that arrive as tensors."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None = None) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -54,6 +64,10 @@ class Source:
         if self.collate_fn is None:
             return stacked(items, numbers)
         return as_fields(self.collate_fn(items))
+
+    def sample(self, indices: Any, stream: int) -> Any:
+        """A batch of one item, with the fields that the batch at `indices` has."""
+        return self.read(np.zeros(1, int64), stream)
 
     def _item(self, index: int) -> Any:
         if self._columns:

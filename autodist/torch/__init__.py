@@ -39,16 +39,21 @@ from autodist.spellings.special import *
 from autodist.spellings.statistics import *
 from autodist.spellings.windows import *
 from autodist.torch import _exporting
+from autodist.torch import amp as amp
 from autodist.torch import autograd as autograd
 from autodist.torch import backends as backends
 from autodist.torch import cuda as cuda
 from autodist.torch import linalg as linalg
 from autodist.torch import nn as nn
+from autodist.torch import optim as optim
 from autodist.torch import special as special
+from autodist.torch import utils as utils
 from autodist.torch._layers import *
 from autodist.torch._types import *
+from autodist.torch.amp import *
 from autodist.torch.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from autodist.torch.backends import use_deterministic_algorithms as use_deterministic_algorithms
+from autodist.torch.serialization import *
 
 _exporting.share_keywords(globals())
 _dialect.speak_pytorch()

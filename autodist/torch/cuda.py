@@ -1,9 +1,13 @@
 """What scripts ask of `torch.cuda`. Each rank has one GPU."""
 
+import sys
+
 from autodist.backend import backend_for, current_accelerator
 from autodist.core import rng
+from autodist.torch.amp import cuda as amp
 
 __all__ = [
+    "amp",
     "current_device",
     "device_count",
     "is_available",
@@ -11,6 +15,8 @@ __all__ = [
     "manual_seed_all",
     "synchronize",
 ]
+
+sys.modules[f"{__name__}.amp"] = amp  # so that it can be imported from
 
 
 def is_available() -> bool:

@@ -1,0 +1,5 @@
+"""PyTorch's `utils.data` and `utils.checkpoint`."""
+
+from autodist.torch.utils import checkpoint, data
+
+__all__ = ["checkpoint", "data"]
