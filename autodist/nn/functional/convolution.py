@@ -132,7 +132,7 @@ def convolve_transposed(
                 f"or the dilation {dilation}."
             )
         length = transposed_length(stops, size, step, spacing, trimmed) + extra
-        if min(length, size) < 1:
+        if size < 1 or length < min(call.operands[0].size, 1):
             raise ValueError(
                 f"{name}: rows {call.lengths} and a window of {call.sizes} leave no output once "
                 f"padding {padding} is trimmed off; pad less."

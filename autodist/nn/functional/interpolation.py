@@ -105,9 +105,14 @@ def interpolate(
     if mode == "area":
         return adaptive_average(len(sizes), input, sizes)
     x = input if mode in _PICKING else widened(input)
-    precision = "float64" if x.dtype == dtypes.float64 else "float32"
+    # To pick the pixels that PyTorch does: in an image it finds them in float32, and sets the
+    # scale aside if a length stays or doubles.
+    picks_pixels = mode in _PICKING and len(sizes) == 2
+    precision = "float64" if x.dtype == dtypes.float64 and not picks_pixels else "float32"
     filters = {}
     for axis, (old, new, scale) in enumerate(zip(x.shape[2:], sizes, scales), 2):
+        if picks_pixels and mode == "nearest" and new in (old, 2 * old):
+            scale = None
         step = _step(old, new, scale, corners)
         if old != new or (step != 1 and not antialias):
             filters[axis] = Filter(kind, old, new, step, corners, precision)
