@@ -7,7 +7,7 @@ import torch
 import autodist as ad
 from autodist import nn
 from autodist.nn import functional as F
-from tests.support import layouts, module_info, spatial_calls
+from tests.support import module_info, spatial_calls
 
 RNG = np.random.default_rng(0)
 
@@ -24,8 +24,13 @@ def test_a_call_works_in_half_precision_on_the_meta_device_and_as_a_saved_progra
         call, (expected, *_) = spatial_calls.drawn(family, seed)
 
         def run(x, call=call):
-            args = [ad.to_tensor(a, device=x.device) if np.ndim(a) and hasattr(a, "dtype") else a for a in call.args[1:]]
-            args = [a.astype(x.dtype) if getattr(a, "dtype", None) == "float64" else a for a in args]
+            args = [
+                ad.to_tensor(a, device=x.device) if np.ndim(a) and hasattr(a, "dtype") else a
+                for a in call.args[1:]
+            ]
+            args = [
+                a.astype(x.dtype) if getattr(a, "dtype", None) == "float64" else a for a in args
+            ]
             y = getattr(F, call.name)(x, *args, **call.settings)
             return y[0] if isinstance(y, tuple) else y
 
@@ -34,7 +39,7 @@ def test_a_call_works_in_half_precision_on_the_meta_device_and_as_a_saved_progra
         half = run(x.astype(ad.bfloat16))
         assert (half.shape, half.dtype) == (expected.shape, ad.bfloat16)
         ad.to_static(run).program(x).save(tmp_path / str(seed))
-        loaded = ad.Program.load(tmp_path / str(seed))
+        loaded = ad.load_program(tmp_path / str(seed))
         np.testing.assert_allclose(loaded(x).numpy(), expected, 1e-8, 1e-8)
 
 
@@ -81,7 +86,11 @@ def unpooled(x):
 
 
 def warped(x):
-    theta = ad.ones((len(x), 2, 3), mesh=x.process_mesh, placements=x.placements[:1] if x.placements[0].is_shard(0) else None)
+    theta = ad.ones(
+        (len(x), 2, 3),
+        mesh=x.process_mesh,
+        placements=x.placements[:1] if x.placements[0].is_shard(0) else None,
+    )
     return F.grid_sample(x, F.affine_grid(theta * 0.4, x.shape))
 
 
@@ -93,18 +102,27 @@ CUTS = {
     "MaxPool2d": (lambda: lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True)[0], "0123"),
     "AvgPool2d": (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), "0123"),
     "LPPool2d": (lambda: nn.LPPool2d(2, 3, 2), "0123"),
-    "AdaptiveAvgPool2d": (lambda: nn.AdaptiveAvgPool2d(5), "0123"),
-    "AdaptiveMaxPool2d": (lambda: lambda x: F.adaptive_max_pool2d(x, 5, True)[0], "0123"),
-    "global pools": (lambda: lambda x: F.adaptive_max_pool2d(x, 1) + F.adaptive_avg_pool2d(x, 1), "01"),
-    "FractionalMaxPool2d": (lambda: lambda x: F.fractional_max_pool2d(x, 2, 5, None, True)[0], "01"),
+    "AdaptiveAvgPool2d": (lambda: nn.AdaptiveAvgPool2d(9), "0123"),
+    "AdaptiveMaxPool2d": (lambda: lambda x: F.adaptive_max_pool2d(x, 9, True)[0], "0123"),
+    "global pools": (
+        lambda: lambda x: F.adaptive_max_pool2d(x, 1) + F.adaptive_avg_pool2d(x, 1),
+        "01",
+    ),
+    "FractionalMaxPool2d": (
+        lambda: lambda x: F.fractional_max_pool2d(x, 2, 5, None, True)[0],
+        "01",
+    ),
     "MaxUnpool2d": (lambda: unpooled, "01"),
     "nearest": (lambda: nn.Upsample(scale_factor=2), "0123"),
-    "bicubic": (lambda: nn.Upsample(17, mode="bicubic"), "0123"),
-    "antialias": (lambda: lambda x: F.interpolate(x, 5, mode="bilinear", antialias=True), "0123"),
+    "bicubic": (lambda: nn.Upsample(scale_factor=1.5, mode="bicubic"), "0123"),
+    "antialias": (
+        lambda: lambda x: F.interpolate(x, None, 0.5, "bilinear", antialias=True),
+        "0123",
+    ),
     "ZeroPad2d": (lambda: nn.ZeroPad2d((1, -1, 2, 0)), "0123"),
     "ReplicationPad2d": (lambda: nn.ReplicationPad2d(2), "0123"),
     "CircularPad2d": (lambda: nn.CircularPad2d(2), "0123"),
-    "Fold of Unfold": (lambda: nn.Sequential(nn.Unfold(3), nn.Fold(12, 3)), "012"),
+    "Fold of Unfold": (lambda: lambda x: F.fold(F.unfold(x, 3), x.shape[2:], 3), "012"),
     "PixelShuffle": (lambda: nn.PixelShuffle(2), "0123"),
     "PixelUnshuffle": (lambda: nn.PixelUnshuffle(2), "0123"),
     "ChannelShuffle": (lambda: nn.ChannelShuffle(3), "0123"),
@@ -132,17 +150,26 @@ def test_cut_dims_stay_cut_and_nothing_is_gathered(name):
         mesh, layer = ad.init_mesh(x=3), build()
         if isinstance(layer, nn.Module):
             ad.parallel.parallelize(layer.requires_grad_(False), mesh)
-        for dim in map(int, dims):
-            x = ad.randn((5, 12, 12, 12), mesh=mesh, placements=[ad.Shard(dim)], stop_gradient=False)
+
+        def traffic(dim, shape):
+            x = ad.randn(shape, mesh=mesh, placements=[ad.Shard(dim)], stop_gradient=False)
             with ad.debug.CommDebugMode() as comm:
                 y = layer(x)
                 y.backward(ad.ones_like(y))
             assert y.placements == x.grad.placements == [ad.Shard(dim)]
-            if dim == 0:  # at most the statistics of the channels
-                assert set(comm.get_comm_counts()) <= {"all_reduce"}
-                assert comm.get_comm_bytes() <= 512 * ("BatchNorm" in name or "tracking" in name)
-            # Gathering the input sends twice a rank's part in forward alone.
-            assert comm.get_comm_bytes() < 2 * x.size * 4 / 3, (dim, str(comm))
+            return comm
+
+        # A cut batch sends the channels' statistics at most.
+        statistics = 512 * ("BatchNorm" in name or "tracking" in name)
+        assert traffic(0, (5, 12, 6, 6)).get_comm_bytes() <= statistics
+        if "1" in dims:
+            comm = traffic(1, (2, 12, 6, 6))
+            assert not comm.get_comm_counts()["all_gather"] or comm.get_comm_bytes() <= statistics
+        # Cut rows send their edges, however many lie between.
+        for dim in (each for each in (2, 3) if str(each) in dims):
+            shapes = [(2, 12, n, 6) if dim == 2 else (2, 12, 6, n) for n in (22, 94)]
+            short, long = (traffic(dim, shape).get_comm_bytes() for shape in shapes)
+            assert long <= short, dim
 
     ad.testing.simulate(main, 3)
 
@@ -165,7 +192,9 @@ def test_channel_dropout_drops_whole_channels_alike_on_any_layout(name, shape, l
         mesh, layer, found = ad.init_mesh(x=-1), getattr(nn, name)(0.5), []
         for dim in range(len(shape)):
             ad.seed(1)
-            found.append(layer(ad.ones(shape, "float64", mesh=mesh, placements=[ad.Shard(dim)])).numpy())
+            found.append(
+                layer(ad.ones(shape, "float64", mesh=mesh, placements=[ad.Shard(dim)])).numpy()
+            )
         assert (layer.eval()(ad.ones(shape)).numpy() == 1).all()
         return found
 
@@ -199,12 +228,23 @@ def test_dim_and_axis_mean_the_same():
         with pytest.raises(TypeError, match="both"):
             getattr(F, name)(x, dim=0, axis=0)
     assert nn.Softmax(dim=1).dim == nn.Softmax(axis=1).axis == 1
-    assert nn.Flatten(start_dim=0, end_dim=1)(x).shape == nn.Flatten(0, end_axis=1)(x).shape == (8, 6)
+    assert (
+        nn.Flatten(start_dim=0, end_dim=1)(x).shape == nn.Flatten(0, end_axis=1)(x).shape == (8, 6)
+    )
 
 
 def test_the_forms_with_an_underscore_write_into_their_input():
     values = RNG.normal(size=7)
-    for name in ("relu_", "leaky_relu_", "rrelu_", "elu_", "celu_", "selu_", "hardtanh_", "threshold_"):
+    for name in (
+        "relu_",
+        "leaky_relu_",
+        "rrelu_",
+        "elu_",
+        "celu_",
+        "selu_",
+        "hardtanh_",
+        "threshold_",
+    ):
         args, x = (0.2, 3.0) if name == "threshold_" else (), ad.to_tensor(values)
         assert getattr(F, name)(x, *args) is x
         expected = getattr(torch.nn.functional, name)(torch.tensor(values), *args)
@@ -236,7 +276,10 @@ IMAGE = np.zeros((2, 4, 5, 6))
         (lambda: nn.Conv2d(1, 1, 3, 2, "same"), "stride 1"),
         (lambda: nn.Conv2d(1, 1, 3, padding_mode="edge"), "padding_mode"),
         (lambda: F.max_pool1d(IMAGE, 2), "channels, length"),
-        (lambda: F.max_unpool2d(IMAGE, IMAGE.astype(int), 2, output_size=(20, 20)), "a stride away"),
+        (
+            lambda: F.max_unpool2d(IMAGE, IMAGE.astype(int), 2, output_size=(20, 20)),
+            "a stride away",
+        ),
         (lambda: F.max_unpool2d(IMAGE, IMAGE.astype(int) - 1, 2), "index -1"),
         (lambda: F.fractional_max_pool2d(IMAGE, 3, 4), "fewer"),
         (lambda: F.pad(IMAGE, (1, 2, 3)), "pair"),

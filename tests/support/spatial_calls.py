@@ -107,7 +107,9 @@ class Drawer:
         mode = self._one("nearest", "nearest-exact", "area", linear, linear, *planar)
         settings = {"mode": mode}
         if mode in (linear, *planar):
-            settings["antialias"] = mode == "lanczos" or (self.count == 2 and self._one(False, True))
+            settings["antialias"] = mode == "lanczos" or (
+                self.count == 2 and self._one(False, True)
+            )
             settings["align_corners"] = mode != "lanczos" and self._one(False, True)
         image = self._image(batched=True)
         sizes, scales = self._ints(2, 12), tuple(n / 8 for n in self._ints(3, 24))
@@ -155,7 +157,9 @@ class Drawer:
     def affine_grid(self):
         self.count, batch = self._one(2, 3), self._one(1, 3)
         theta = self.rng.normal(size=(batch, self.count, self.count + 1))
-        return Call("affine_grid", (theta, (batch, 2, *self._ints(1, 4)), self._one(False, True)), {})
+        return Call(
+            "affine_grid", (theta, (batch, 2, *self._ints(1, 4)), self._one(False, True)), {}
+        )
 
     def norm(self):
         image = self._image(self._one(2, 5), batched=True)
@@ -172,7 +176,7 @@ FAMILIES = [name for name in vars(Drawer) if name[0] != "_"]
 
 def _results(functions, grad, constant, place, call):
     args = [place(a) if isinstance(a, np.ndarray) else a for a in call.args]
-    inputs = [x for x, a in zip(args, call.args) if getattr(a, "dtype", None) == float]
+    inputs = [x for x, a in zip(args, call.args) if getattr(a, "dtype", None) == "float64"]
     inputs = inputs if call.order else inputs[:1]
     for x in inputs:
         x.requires_grad = True
@@ -197,7 +201,9 @@ def drawn(family, seed):
         try:
             with warnings.catch_warnings(action="ignore"):
                 call = getattr(Drawer(rng), family)()
-                found = _results(torch.nn.functional, torch.autograd.grad, *[torch.tensor] * 2, call)
+                found = _results(
+                    torch.nn.functional, torch.autograd.grad, *[torch.tensor] * 2, call
+                )
         except (RuntimeError, ValueError, IndexError):
             continue
         return call, [each.numpy(force=True) for each in found]
@@ -213,7 +219,9 @@ def compare(call, expected, mesh_name=None, seed=0):
             mesh = ad.ProcessMesh(layouts.MESHES[mesh_name])
 
             def place(a):
-                return layouts.place(rng, a, mesh, layouts.random_placements(rng, mesh.ndim, a.ndim))
+                return layouts.place(
+                    rng, a, mesh, layouts.random_placements(rng, mesh.ndim, a.ndim)
+                )
 
         found = _results(ad.nn.functional, ad.grad, ad.to_tensor, place, call)
         for number, (x, value) in enumerate(zip(found, expected, strict=True)):

@@ -9,6 +9,8 @@ from autodist.ops.array.slicing import slice_along, take_ranges
 from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn.activations import piecewise_linear
+from autodist.ops.nn.filters import Filter
+from autodist.ops.nn.resampling import resample
 
 _MODES = ("constant", "reflect", "replicate", "circular")
 
@@ -61,8 +63,8 @@ def _extended(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor
         if not width:
             return []
         piece = slice_along(x, dim, picked)
-        if len(picked) != width:
-            piece = ops.broadcast_to(piece, (*x.shape[:dim], width, *x.shape[dim + 1 :]))
+        if len(picked) != width:  # a broadcast's gradient would be Partial, at the size of `x`
+            piece = resample(piece, dim, Filter("nearest", 1, width))
         return [piece]
 
     return ops.concat([*edge(ends[0], before), x, *edge(ends[1], after)], axis=dim)

@@ -17,12 +17,11 @@ from autodist.ops.array.creation import arange
 from autodist.ops.array.elementwise import where
 from autodist.ops.array.lookup import along, gather, refuse_indices
 from autodist.ops.array.reduction import sum_over
-from autodist.ops.array.shape import broadcast_to, expand_dims, reshape
+from autodist.ops.array.shape import expand_dims, reshape
 from autodist.ops.nn.windows import (
     SAMPLE_SWEEPS,
     Sweep,
     Sweeps,
-    fold,
     halos,
     landings,
     over_rows,
@@ -50,10 +49,19 @@ def _sum_kernel(xp: Any, x: Array, sweeps: Sweeps, frame: Frame) -> Array:
     return out
 
 
-def _sum_vjp(g: Tensor, sweeps: Sweeps) -> Tensor:
-    lead = g.ndim - len(sweeps)
-    shape = (*g.shape[:lead], tap_count(sweeps), *g.shape[lead:])
-    return fold(broadcast_to(expand_dims(g, lead), shape), sweeps=sweeps)
+def _spread_rule(*pooled: Spec, sweeps: Sweeps) -> Signature:
+    ndim, windows = pooled[0].ndim, {}
+    shape = (*pooled[0].shape[: -len(sweeps)], *(Sweep(*each).length for each in sweeps))
+    for operand in range(len(pooled)):
+        windows.update(over_rows(sweeps, ndim, operand))
+    return Signature([range(ndim)] * len(pooled), [range(ndim)], [shape], windows=windows)
+
+
+def _spread_kernel(xp: Any, x: Array, sweeps: Sweeps, frame: Frame) -> Array:
+    out = xp.zeros(frame.shape, x.dtype)
+    for _, windows, rows in landings(sweeps, frame.input_boxes[0], frame.output_boxes[0]):
+        out[rows] += x[windows]
+    return out
 
 
 _IMAGE = Draw((2, 7, 4))
@@ -62,9 +70,18 @@ window_sum = Op(
     "x",
     rule=_pool_rule,
     kernel=_sum_kernel,
-    vjp={"x": _sum_vjp},
+    vjp={"x": lambda g, sweeps: _window_spread(g, sweeps=sweeps)},
     linear=ADDITIVE,
     samples=(Sample(_IMAGE, sweeps=SAMPLE_SWEEPS),),
+)
+_window_spread = Op(
+    "window_spread",
+    "x",
+    rule=_spread_rule,
+    kernel=_spread_kernel,
+    vjp={"x": lambda g, sweeps: window_sum(g, sweeps=sweeps)},
+    linear=ADDITIVE,
+    samples=(Sample(Draw((2, 4, 2)), sweeps=SAMPLE_SWEEPS),),
 )
 
 
@@ -118,13 +135,6 @@ first_tap = Op(
 number of taps."""
 
 
-def _put_rule(values: Spec, taps: Spec, sweeps: Sweeps) -> Signature:
-    dims = range(values.ndim)
-    shape = (*values.shape[: -len(sweeps)], *(Sweep(*each).length for each in sweeps))
-    windows = over_rows(sweeps, values.ndim) | over_rows(sweeps, values.ndim, 1)
-    return Signature([dims, dims], [dims], [shape], windows=windows)
-
-
 def _put_kernel(xp: Any, values: Array, taps: Array, sweeps: Sweeps, frame: Frame) -> Array:
     out = xp.zeros(frame.shape, values.dtype)
     for tap, windows, rows in landings(sweeps, frame.input_boxes[0], frame.output_boxes[0]):
@@ -142,7 +152,7 @@ def _put_vjp(g: Tensor, taps: Tensor, sweeps: Sweeps) -> Tensor:
 _put_at_taps = Op(
     "put_at_taps",
     "values taps",
-    rule=_put_rule,
+    rule=_spread_rule,
     kernel=_put_kernel,
     vjp={"values": _put_vjp},
     aside="taps",
