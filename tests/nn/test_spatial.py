@@ -71,6 +71,25 @@ def test_a_layer_loads_pytorchs_state_and_gives_its_results(name, args, shape):
     module_info.Reference(lambda nn: getattr(nn, name)(*args), (x,), order=1).compare(name, 1)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: F.pad(x, (0, 0)),
+        lambda x: F.pad(x, (0, -1), "circular"),
+        lambda x: F.interpolate(x, scale_factor=1),
+        lambda x: F.adaptive_avg_pool2d(x, None),
+        lambda x: F.adaptive_max_pool2d(x[..., :1, :1], 1),
+        lambda x: F.pixel_shuffle(x, 1),
+        lambda x: F.channel_shuffle(x, 1),
+        lambda x: F.unfold(x, 1),
+    ],
+)
+def test_a_layer_that_changes_nothing_still_gives_a_copy(layer):
+    x = ad.ones((1, 2, 2, 2))
+    layer(x).zero_()
+    assert x.numpy().all()
+
+
 def test_a_transposed_convolution_and_an_unpool_restore_a_given_size():
     x = torch.tensor(RNG.normal(size=(2, 2, 3, 3)), requires_grad=True)
     sized = {"output_size": (2, 2, 8, 7)}
