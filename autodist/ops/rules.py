@@ -160,11 +160,14 @@ def checked_int(name: str, what: str, value: Any, least: int | None = None) -> i
     return number
 
 
+def exact_int(value: Any) -> Any:
+    """`value`, as Python's own int if it is of a subclass, such as that of `x.size`."""
+    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
 def checked_number(name: str, what: str, value: Any) -> Any:
     """`value` as a Python number."""
-    number = value.item() if getattr(value, "size", None) == 1 else value
-    if isinstance(number, int) and not isinstance(number, bool):
-        return int(number)  # `x.size` is a subclass
+    number = exact_int(value.item() if getattr(value, "size", None) == 1 else value)
     if type(number) not in dtypes.PYTHON_DEFAULTS:
         raise TypeError(f"{name}: {what} is {value!r}; give one number.")
     return number

@@ -54,6 +54,11 @@ class Count(int):
             raise IndexError(f"size: a 0-d tensor has no dim {dim}.")
         return self._shape[checked_dim("size", dim, self._shape)]
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy lets only Python's own int take the dtype of the array that it meets."""
+        plain = [int(each) if isinstance(each, Count) else each for each in operands]
+        return getattr(ufunc, method)(*plain, **options)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 

@@ -71,6 +71,7 @@ def test_size_is_still_a_number_and_device_a_string():
     x = ad.zeros((2, 3), device="cpu")
     assert x.size == 6 and x.size + 1 == 7 and x.size() == (2, 3) and x.size(-1) == 3
     assert ad.full(x.size, x.size).tolist() == [6] * 6 and (x / x.size).dtype == x.dtype
+    assert (x.numpy() / x.size).dtype == (np.float32(1) / x.size).dtype == ad.result_type(x, x.size)
     assert x.device == "cpu" == x.device.type == torch.device("cpu:0") and repr(x.device) == "'cpu'"
     assert pickle.loads(pickle.dumps((x.size, x.device))) == (6, "cpu")
     assert copy.deepcopy(x.device).type == "cpu"

@@ -11,7 +11,7 @@ from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike
-from autodist.ops.rules import checked_shape, real_dtype
+from autodist.ops.rules import checked_shape, exact_int, real_dtype
 from autodist.plan.signature import broadcast_shape
 
 __array_api_version__ = "2024.12"
@@ -92,9 +92,9 @@ def result_type(*arrays_and_dtypes: DTypeLike | TensorLike) -> DType:
     """The dtype in which these tensors, dtypes and Python numbers would be added."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: give at least one tensor or dtype.")
+    given = map(exact_int, arrays_and_dtypes)
     return dtypes.promote(
-        type(each) if type(each) in dtypes.PYTHON_DEFAULTS else _dtype_of(each)
-        for each in arrays_and_dtypes
+        type(each) if type(each) in dtypes.PYTHON_DEFAULTS else _dtype_of(each) for each in given
     )
 
 
