@@ -18,6 +18,7 @@ from autodist.ops.array import conversion, dlpack, indexing, revisions, views
 from autodist.ops.distributed import local
 from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.spellings.deriving import ATTRIBUTES, METHODS, with_shared_keywords
+from autodist.spellings.strides import reshaped
 from autodist.spellings.two_meanings import REDUCTIONS
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
@@ -111,9 +112,9 @@ def _numpy_function(x: Tensor, function: Any, types: Any, args: Any, kwargs: Any
 
 
 def _reshape(x: Tensor, *lengths: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
-    """A view in another shape, given as a tuple or length by length. One length may be -1."""
+    """This tensor in another shape, given as a tuple or length by length. One may be -1."""
     given: Any = lengths[0] if len(lengths) == 1 else lengths
-    return ops.reshape(x, given if shape is None else shape)
+    return reshaped(x, given if shape is None else shape)
 
 
 def _transpose(x: Tensor) -> Tensor:

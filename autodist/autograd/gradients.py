@@ -15,6 +15,7 @@ from autodist.ops.array.creation import full_as
 from autodist.ops.array.elementwise import add
 from autodist.ops.distributed.buckets import Buckets
 from autodist.ops.distributed.placing import clone
+from autodist.ops.hints import TensorLike
 
 Seeds = Sequence[tuple[Node, Tensor]]
 
@@ -121,7 +122,7 @@ def _unreduced(terms: Contributions) -> Spec | None:
 def grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Sequence[Tensor],
-    grad_outputs: Any = None,
+    grad_outputs: TensorLike | None = None,
     *,
     retain_graph: bool | None = None,
     create_graph: bool = False,
@@ -140,8 +141,8 @@ def grad(
     (27.0, 18.0)
     """
     if isinstance(outputs, Tensor):
-        nested = isinstance(grad_outputs, list | tuple) and len(grad_outputs) == 1
-        nested = nested and (grad_outputs[0] is None or hasattr(grad_outputs[0], "shape"))
+        listed = grad_outputs if isinstance(grad_outputs, list | tuple) else ()
+        nested = len(listed) == 1 and (listed[0] is None or hasattr(listed[0], "shape"))
         outputs, grad_outputs = [outputs], grad_outputs if nested else [grad_outputs]
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     if not isinstance(grad_outputs, list | tuple):

@@ -208,7 +208,7 @@ class Methods:
     def argwhere(self) -> Tensor:
         """The index of each element that is not zero, one to a row. The values are read back."""
     def as_strided(self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None) -> Tensor:
-        """A copy of the elements that these strides reach in `input`, laid out row by row."""
+        """The elements that these strides reach in a contiguous tensor. Read-only."""
     def asin(self) -> Tensor:
         """The inverse sine, element by element."""
     def asin_(self) -> Tensor:
@@ -322,7 +322,7 @@ class Methods:
     def conj_physical_(self) -> Tensor:
         """`conj_physical`, in place."""
     def contiguous(self, memory_format: str | None = None) -> Tensor:
-        """A tensor of its own if this one is a view, and otherwise itself. No data is copied."""
+        """This tensor if `is_contiguous`, and otherwise a clone."""
     def copy_(self, src: TensorLike, non_blocking: builtins.bool = False) -> Tensor:
         """Writes `src`, which broadcasts. This tensor keeps its dtype, device and layout."""
     def copysign(self, other: TensorLike) -> Tensor:
@@ -458,7 +458,7 @@ class Methods:
     def fix_(self) -> Tensor:
         """`trunc`, in place."""
     def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
-        """A view with the dims from `start_dim` to `end_dim` merged."""
+        """`reshape` that merges the dims from `start_dim` to `end_dim`."""
     def flip(self, *axes: Axes, dims: Axes | None = None) -> Tensor:
         """`input` reversed along the dims, given as a tuple or one by one."""
     def fliplr(self) -> Tensor:
@@ -574,7 +574,7 @@ class Methods:
     def is_complex(self) -> builtins.bool:
         """Whether the dtype is complex."""
     def is_contiguous(self, memory_format: str | None = None) -> builtins.bool:
-        """Always: no function can tell how elements are stored."""
+        """Whether this is no view, or one of elements that follow each other row by row."""
     @property
     def is_cpu(self) -> builtins.bool:
         """Whether the tensor is in the host's memory."""
@@ -908,7 +908,7 @@ class Methods:
     def random_(self, low: builtins.int | None = None, to: builtins.int | None = None, *, generator: Generator | None = None) -> Tensor:
         """Fills the tensor with integers in [low, to). One bound alone is the upper one; with none,"""
     def ravel(self) -> Tensor:
-        """A view with one dim."""
+        """`reshape` to one dim."""
     @property
     def real(self) -> Tensor:
         """The real part."""
@@ -935,9 +935,9 @@ class Methods:
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""
     def reshape(self, *lengths: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
-        """A view in another shape, given as a tuple or length by length. One length may be -1."""
+        """This tensor in another shape, given as a tuple or length by length. One may be -1."""
     def reshape_as(self, other: Tensor) -> Tensor:
-        """A view in the shape of `other`."""
+        """`reshape` to the shape of `other`."""
     def resolve_conj(self) -> Tensor:
         """The tensor itself, since conjugates and negations are never put off."""
     def resolve_neg(self) -> Tensor:
@@ -1034,7 +1034,7 @@ class Methods:
     def std(self, /, dim: Axes | None = None, unbiased: builtins.bool | None = None, keepdim: builtins.bool = False, *, correction: builtins.float | None = None) -> Tensor:
         """The square root of `var`."""
     def stride(self, dim: builtins.int | None = None) -> Any:
-        """The strides of the global value laid out row by row, or that of one dim."""
+        """The global strides, or that of one dim. A tensor that is no view lies row by row."""
     def sub(self, other: TensorLike, *, alpha: Number = 1) -> Tensor:
         """`input - alpha * other`."""
     def sub_(self, other: TensorLike, *, alpha: Number = 1) -> Tensor:
@@ -1122,7 +1122,7 @@ class Methods:
     def unflatten(self, dim: builtins.int, sizes: Sequence[builtins.int]) -> Tensor:
         """A view with `dim` split into `sizes`, of which one may be -1."""
     def unfold(self, dimension: builtins.int, size: builtins.int, step: builtins.int) -> Tensor:
-        """A copy of the windows of `size` along `dimension`, `step` apart, in a new last dim."""
+        """The windows of `size` along `dimension`, `step` apart, in a new last dim. Read-only."""
     def uniform_(self, a: builtins.float = 0.0, b: builtins.float = 1.0, *, generator: Generator | None = None) -> Tensor:
         """Fills the tensor with uniform values between `a` and `b`."""
     def unique(self, sorted: builtins.bool = True, return_inverse: builtins.bool = False, return_counts: builtins.bool = False, dim: builtins.int | None = None) -> Any:

@@ -11,17 +11,17 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array.conversion import to_device
 from autodist.ops.array.shape import broadcast_like
-from autodist.ops.array.views import is_view, write
+from autodist.ops.array.views import is_view, rebind, write
 from autodist.ops.distributed import placing
 from autodist.ops.hints import DTypeLike, Number, TensorLike
 from autodist.spellings import shapes
 from autodist.spellings.deriving import alias, attribute, method
 from autodist.spellings.elementwise import imag, real
-from autodist.spellings.identity import rebind
 from autodist.spellings.lifting import named
 from autodist.spellings.modes import is_grad_enabled
 from autodist.spellings.options import device_name
 from autodist.spellings.promotion import dtype_of
+from autodist.spellings.strides import is_row_major
 
 __all__ = ["clone", "detach", "fill", "resolve_conj", "resolve_neg"]
 
@@ -130,8 +130,8 @@ def detach(input: Tensor) -> Tensor:
 
 @method
 def contiguous(input: Tensor, memory_format: str | None = None) -> Tensor:
-    """A tensor of its own if this one is a view, and otherwise itself. No data is copied."""
-    return placing.clone(input) if is_view(input) else input
+    """This tensor if `is_contiguous`, and otherwise a clone."""
+    return input if is_row_major(input) else placing.clone(input)
 
 
 @method
@@ -211,7 +211,15 @@ def copy_(input: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:
 def _reshaping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def changing(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        return rebind(input, function(placing.clone(input), *args, **kwargs))
+        if input.requires_grad and (input.is_leaf or not is_grad_enabled()):
+            raise RuntimeError(
+                f"{function.__name__}_: this tensor needs a gradient, so its shape cannot change "
+                "in place; use the form without the underscore."
+            )
+        # A view goes on viewing its base, through a stand-in for its old self.
+        result = function(input._snapshot()._views(input._view), *args, **kwargs)
+        link = result._view if is_view(input) else None
+        return rebind(input, result)._views(link)
 
     return named(changing, f"{function.__name__}_", f"`{function.__name__}`, in place.")
 

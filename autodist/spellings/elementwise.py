@@ -7,6 +7,7 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.ops.array import libm
+from autodist.ops.array.views import as_view
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn import activations
 from autodist.spellings.deriving import alias, in_place, method
@@ -191,14 +192,14 @@ def frexp(input: Tensor) -> Parts:
 
 def real(input: Tensor) -> Tensor:
     """The real part."""
-    return ops.real(input) if input.dtype.kind == "c" else input
+    return as_view(ops.real(input)) if input.dtype.kind == "c" else input
 
 
 def imag(input: Tensor) -> Tensor:
     """The imaginary part of a complex tensor."""
     if input.dtype.kind != "c":
         raise TypeError(f"imag: a tensor of {input.dtype} has no imaginary part.")
-    return ops.imag(input)
+    return as_view(ops.imag(input))
 
 
 def complex(real: Tensor, imag: Tensor) -> Tensor:
@@ -212,12 +213,12 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
 
 
 def view_as_real(input: Tensor) -> Tensor:
-    """A copy with the real and imaginary parts along a new last dim."""
-    return ops.stack([real(input), imag(input)], axis=-1)
+    """The real and imaginary parts along a new last dim. Read-only."""
+    return as_view(ops.stack([real(input), imag(input)], axis=-1))
 
 
 def view_as_complex(input: Tensor) -> Tensor:
-    """A copy in which each pair along the last dim is one complex number."""
+    """Each pair along the last dim as one complex number. Read-only."""
     if input.shape[-1:] != (2,):
         raise ValueError(f"view_as_complex: shape {input.shape} must end in a dim of length 2.")
-    return complex(input[..., 0], input[..., 1])
+    return as_view(complex(input[..., 0], input[..., 1]))

@@ -12,6 +12,7 @@ from autodist.layout.split import Shape
 from autodist.spellings.arguments import checked_dim
 from autodist.spellings.deriving import alias, attribute, method
 from autodist.spellings.options import device_name
+from autodist.spellings.strides import is_row_major, known_strides
 
 __all__ = ["Size", "is_complex", "is_floating_point", "is_nonzero", "is_tensor", "numel"]
 
@@ -203,15 +204,14 @@ def is_nonzero(input: Tensor) -> bool:
 
 @method
 def is_contiguous(input: Tensor, memory_format: str | None = None) -> bool:
-    """Always: no function can tell how elements are stored."""
-    return True
+    """Whether this is no view, or one of elements that follow each other row by row."""
+    return is_row_major(input)
 
 
 @method
 def stride(input: Tensor, dim: int | None = None) -> Any:
-    """The strides of the global value laid out row by row, or that of one dim."""
-    lengths = [max(length, 1) for length in input.shape]
-    strides = tuple(math.prod(lengths[each + 1 :]) for each in range(input.ndim))
+    """The global strides, or that of one dim. A tensor that is no view lies row by row."""
+    strides = known_strides(input)
     return strides if dim is None else strides[checked_dim("stride", dim, input.shape)]
 
 

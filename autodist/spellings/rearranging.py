@@ -16,6 +16,7 @@ from autodist.ops.rules import checked_int, checked_shape
 from autodist.spellings.arguments import checked_dim, checked_dims, not_built, unpacked
 from autodist.spellings.deriving import method
 from autodist.spellings.shapes import flatten, transpose
+from autodist.spellings.strides import is_row_major, known_strides, overlapping
 
 __all__ = [
     "as_strided", "cartesian_prod", "combinations", "flip", "fliplr", "flipud", "meshgrid", "roll",
@@ -77,38 +78,43 @@ def tile(input: Tensor, *counts: ShapeLike, dims: ShapeLike | None = None) -> Te
 
 @method
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """A copy of the windows of `size` along `dimension`, `step` apart, in a new last dim."""
+    """The windows of `size` along `dimension`, `step` apart, in a new last dim. Read-only."""
     axis = checked_dim("unfold", dimension, input.shape)
     size, step = checked_int("unfold", "size", size, 0), checked_int("unfold", "step", step, 1)
     x = input if input.ndim else input[None]
     if size > x.shape[axis]:
         raise ValueError(f"unfold: size {size} exceeds dim {dimension} of shape {input.shape}.")
     if not input.ndim:
-        return x[:size].clone()
+        return x[:size]
     starts = range(0, x.shape[axis] - size + 1, step)
     if 0 < size <= 16:  # slices keep the dim cut; a lookup is one op however long the window
         shifted = [range(k, k + starts.stop, step) for k in range(size)]
-        return ops.stack([slice_along(x, axis, each) for each in shifted], axis=-1)
-    windows = ops.take(x, np.add.outer(np.array(starts), np.arange(size)), axis)
-    return ops.moveaxis(windows, axis + 1, -1)
+        windows = ops.stack([slice_along(x, axis, each) for each in shifted], axis=-1)
+    else:
+        places = np.add.outer(np.array(starts), np.arange(size))
+        windows = ops.moveaxis(ops.take(x, places, axis), axis + 1, -1)
+    old = known_strides(x)
+    return overlapping(windows, x, (*old[:axis], old[axis] * step, *old[axis + 1 :], old[axis]))
 
 
 @method
 def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
-    """A copy of the elements that these strides reach in `input`, laid out row by row."""
+    """The elements that these strides reach in a contiguous tensor. Read-only."""
     shape, steps = checked_shape("as_strided", size), checked_shape("as_strided", stride)
     if len(shape) != len(steps):
         raise ValueError(f"as_strided: size {shape} and stride {steps} must be equally long.")
     if storage_offset is not None and is_view(input):
         raise not_built("as_strided", "a storage_offset into a view", "call it on the base")
+    if not is_row_major(input):
+        raise not_built("as_strided", "a view that is not contiguous", "call contiguous() first")
     places = np.full(shape, storage_offset or 0)
     for grid, step in zip(np.indices(shape, sparse=True), steps):
         places += grid * step
     if places.size and places.max() >= input.size:
         raise not_built("as_strided", f"reading past the tensor's {input.size} elements", "pad it")
-    return ops.take(flatten(input), places, 0)
+    return overlapping(ops.take(flatten(input), places, 0), input, steps)
 
 
 def meshgrid(

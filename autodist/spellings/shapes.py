@@ -16,6 +16,7 @@ from autodist.spellings.deriving import alias, method
 from autodist.spellings.facts import Size
 from autodist.spellings.lifting import named
 from autodist.spellings.promotion import dtype_of
+from autodist.spellings.strides import known_strides, overlapping, reshaped
 
 __all__ = [
     "adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors",
@@ -25,8 +26,8 @@ __all__ = [
 
 
 def reshape(input: Tensor, shape: ShapeLike) -> Tensor:
-    """A view in another shape, in which one length may be -1."""
-    return ops.reshape(input, shape)
+    """`input` in another shape, in which one length may be -1: a view, where strides allow."""
+    return reshaped(input, shape)
 
 
 @method
@@ -45,23 +46,26 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
     return ops.reshape(input, other.shape)
 
 
-alias("reshape_as", view_as)
+@method
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
+    return reshaped(input, other.shape)
 
 
 @method
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    """A view with the dims from `start_dim` to `end_dim` merged."""
+    """`reshape` that merges the dims from `start_dim` to `end_dim`."""
     shape = input.shape
     first, last = checked_dim("flatten", start_dim, shape), checked_dim("flatten", end_dim, shape)
     if first > last:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}.")
     merged = math.prod(shape[first : last + 1])
-    return ops.reshape(input, (*shape[:first], merged, *shape[last + 1 :]))
+    return reshaped(input, (*shape[:first], merged, *shape[last + 1 :]))
 
 
 @method
 def ravel(input: Tensor) -> Tensor:
-    """A view with one dim."""
+    """`reshape` to one dim."""
     return flatten(input)
 
 
@@ -152,13 +156,16 @@ def expand(input: Tensor, *sizes: ShapeLike, size: ShapeLike | None = None) -> T
             "no -1 for new ones."
         )
     kept = [own if wanted == -1 else wanted for own, wanted in zip(input.shape, shape[new:])]
-    return ops.broadcast_to(input, (*shape[:new], *kept))
+    if tuple(kept) == input.shape and math.prod(shape[:new]) == 1:
+        return ops.reshape(input, (*shape[:new], *kept))
+    steps = [step * (a == b) for step, a, b in zip(known_strides(input), input.shape, kept)]
+    return overlapping(ops.broadcast_to(input, (*shape[:new], *kept)), input, (*[0] * new, *steps))
 
 
 @method
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
     """A view stretched to the shape of `other`."""
-    return ops.broadcast_to(input, other.shape)
+    return expand(input, other.shape)
 
 
 @method

@@ -66,6 +66,19 @@ torch.tensor([1, torch.nan]).half().nanmean(), torch.arange(4).bfloat16().sinc()
 torch.tensor([2, -1, 1, 3]).pow(torch.tensor([-1, -3, -2, 2])), torch.tensor([-7, 7]).fmod(3)
 """.strip().splitlines()
 
+# Each line writes into something that is taken from `p`.
+WRITES = """
+p.t().reshape(-1).zero_(); p.t().flatten()[0] = 9; p[:, 1:].reshape(-1).zero_()
+p.t().contiguous().zero_(); p[::2].contiguous().zero_(); p[:1].expand(2, 3).contiguous().zero_()
+p[:1].expand(2, 3).reshape(-1).zero_(); p.unfold(1, 2, 1).flatten()[0] = 9; p.expand(1, 4, 3).neg_()
+p.reshape(-1)[0] = 9; p[1:].flatten()[1] = 8; p.t().reshape(3, 2, 2)[2, 1] = 7
+p[0].contiguous().zero_(); p.view(-1)[3:5].contiguous().neg_(); p.data.contiguous().add_(1)
+p.unbind(0)[1].add_(1); p.chunk(2, 1)[1].mul_(2); p.split(1)[0].copy_(torch.ones(3))
+p.narrow(1, 1, 2).fill_(3); p.movedim(0, 1)[0].neg_(); torch.add(p[0], 1, out=p[1])
+row = p[0]; row.unsqueeze_(0); row.zero_(); other = p.view(2, 6); other.t_(); other[4] = 5
+p[0, 0] = p.t().is_contiguous() + 2 * p[1:].is_contiguous() + 4 * sum(p.t()[:, ::2].stride())
+""".strip().splitlines()
+
 
 def evaluated(line, torch, x, p):
     return eval(f"({line})", {"np": np, "torch": torch, "x": x, "p": p})
@@ -92,6 +105,19 @@ def test_values_dtypes_and_facts(line):
     expected = evaluated(line, pytorch, *map(pytorch.tensor, ARRAYS))
     actual = evaluated(line, autodist.torch, *(ad.to_tensor(a, device="cpu") for a in ARRAYS))
     assert_same(plain(actual), plain(expected))
+
+
+@pytest.mark.parametrize("line", WRITES)
+def test_a_write_reaches_the_original_exactly_where_it_does_in_pytorch(line):
+    expected = pytorch.tensor(ARRAYS[1])
+    exec(line, {"torch": pytorch, "p": expected})
+
+    def main():
+        p = ad.shard_tensor(ARRAYS[1], ad.init_mesh(x=3), [ad.Shard(0)])
+        exec(line, {"torch": autodist.torch, "p": p})
+        assert_same(p.numpy(), expected.numpy())
+
+    ad.testing.simulate(main, 3)
 
 
 @pytest.mark.parametrize("line", DIFFERENTIABLE)

@@ -19,6 +19,7 @@ from autodist.ops.array.slicing import (
     take_ranges,
 )
 from autodist.ops.distributed.placing import clone
+from autodist.ops.hints import Axes, ShapeLike, TensorLike
 from autodist.ops.rules import (
     checked_axes,
     checked_axis,
@@ -33,14 +34,14 @@ from autodist.plan.signature import broadcast_shape
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     """The tensors, each stretched to their common shape."""
     xs = [as_tensor(x) for x in arrays]
     shape = broadcast_shape("broadcast_arrays", *(x.shape for x in xs))
     return [broadcast_to(x, shape) for x in xs]
 
 
-def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
+def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> list[Tensor]:
     """Coordinate grids from vectors. With "xy" the first two dims are swapped; with "ij" not."""
     xs = [as_tensor(x) for x in arrays]
     if indexing not in ("xy", "ij"):
@@ -56,7 +57,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
     return broadcast_arrays(*lines)
 
 
-def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
     """`x` with the dims at `source` moved to `destination`, the others keeping their order."""
     x = as_tensor(x)
     olds, news = (checked_axes("moveaxis", axes, x.shape) for axes in (source, destination))
@@ -68,7 +69,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
     return permute_dims(x, order)
 
 
-def flip(x: Any, /, axis: Any = None) -> Tensor:
+def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     """`x` reversed along `axis`, by default along all."""
     x = as_tensor(x)
     axes = checked_axes("flip", axis, x.shape)
@@ -77,7 +78,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
     )
 
 
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
+def roll(x: TensorLike, /, shift: Axes, axis: Axes | None = None) -> Tensor:
     """`x` shifted along `axis`, what falls off one end coming in at the other."""
     x = as_tensor(x)
     if axis is None:
@@ -105,7 +106,7 @@ def _stretched(x: Tensor, axis: int, count: int, inner: bool) -> Tensor:
     return reshape(copies, (*before, length * count, *after), copy=True)
 
 
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Tensor:
     """Each element repeated along `axis`; with None, those of `x` flattened.
 
     `repeats` is one count, or one for each element, which makes the shape depend on data.
@@ -124,7 +125,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     return take(x, np.repeat(np.arange(x.shape[axis]), counts.astype(np.int64)), axis)
 
 
-def tile(x: Any, repetitions: Any, /) -> Tensor:
+def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
     """Copies of `x` side by side: `repetitions` of them along its last dims."""
     x, counts = as_tensor(x), checked_shape("tile", repetitions)
     x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape, copy=True)
@@ -136,7 +137,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
     return x
 
 
-def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along `axis`, each without that dim."""
     x = as_tensor(x)
     axis = checked_axis("unstack", axis, x.shape)
@@ -144,7 +145,7 @@ def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(squeeze(row, axis) for row in rows)
 
 
-def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
+def split(x: TensorLike, indices_or_sections: TensorLike, /, axis: int = 0) -> list[Tensor]:
     """`x` in pieces along `axis`, as in NumPy: so many equal ones, or cut before these indices.
 
     >>> import autodist as ad
@@ -180,7 +181,14 @@ def _widths(pad_width: Any, x: Tensor) -> list[list[int]]:
     return widths.tolist()
 
 
-def pad(x: Any, pad_width: Any, /, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(
+    x: TensorLike,
+    pad_width: TensorLike,
+    /,
+    mode: str = "constant",
+    *,
+    constant_values: TensorLike = 0,
+) -> Tensor:
     """`x` with elements added at the ends of its dims, as in NumPy.
 
     `pad_width` is a count, a (before, after) pair, or a pair for each dim. `mode` is "constant",

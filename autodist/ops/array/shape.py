@@ -15,6 +15,7 @@ from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
 from autodist.ops.array.slicing import slice_along
 from autodist.ops.array.views import Lens, as_view
+from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.ops.rules import checked_axes, checked_axis, checked_shape
 from autodist.plan.signature import Factor, Signature, Window, broadcast_dims, broadcast_shape
 
@@ -96,7 +97,7 @@ _reshape = Op(
 )
 
 
-def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """`x` with another shape, in which one length may be -1."""
     x = as_tensor(x)
     shape = _filled(x._spec.shape, checked_shape("reshape", shape, unknown=True))
@@ -146,7 +147,7 @@ _PERMUTED = Lens(
 )
 
 
-def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
+def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """`x` with its dims in the order `axes`."""
     x = as_tensor(x)
     order = checked_axes("permute_dims", axes, x._spec.shape)
@@ -155,7 +156,7 @@ def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
     return as_view(_permute(x, axes=order), x, _PERMUTED, order)
 
 
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: TensorLike, /) -> Tensor:
     """`x` with its last two dims swapped."""
     x = as_tensor(x)
     if x.ndim < 2:
@@ -164,7 +165,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
     return as_view(_permute(x, axes=order), x, _PERMUTED, order)
 
 
-def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
     """`x` with a dim of length 1 at `axis`, or at each of several."""
     x = as_tensor(x)
     count = len(axis) if isinstance(axis, Sequence) else 1
@@ -172,7 +173,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     return reshape(x, [1 if dim in axes else next(lengths) for dim in range(x.ndim + count)])
 
 
-def squeeze(x: Any, /, axis: Any) -> Tensor:
+def squeeze(x: TensorLike, /, axis: int | Sequence[int]) -> Tensor:
     """`x` without the dims of length 1 at `axis`."""
     x = as_tensor(x)
     axes = checked_axes("squeeze", axis, x.shape)
@@ -200,7 +201,7 @@ _broadcast = Op(
 )
 
 
-def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
     """`x` stretched to `shape`."""
     return as_view(_broadcast(x, shape=checked_shape("broadcast_to", shape), cuts=()))
 
@@ -253,7 +254,7 @@ def _tensors(name: str, arrays: Sequence[Any]) -> list[Tensor]:
     return [as_tensor(x) for x in arrays]
 
 
-def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along `axis`; with None, flattened and joined."""
     xs = _tensors("concat", arrays)
     if axis is None:
@@ -261,7 +262,7 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     return _concat(*xs, axis=checked_axis("concat", axis, xs[0].shape))
 
 
-def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new dim at `axis`."""
     xs = _tensors("stack", arrays)
     if len({x.shape for x in xs}) > 1:

@@ -19,6 +19,7 @@ from autodist.ops.array import reduction
 from autodist.ops.array.shape import expand_dims
 from autodist.ops.array.views import as_view
 from autodist.ops.distributed.placing import move_to
+from autodist.ops.hints import ShapeLike, TensorLike
 from autodist.ops.rules import checked_shape
 from autodist.plan.signature import Placed
 from autodist.plan.staging import rebalancing_stages
@@ -150,7 +151,11 @@ def local_value(x: Tensor) -> Tensor:
 
 
 def from_local(
-    local: Any, mesh: ProcessMesh, placements: Sequence[Placement], *, shape: Any = None
+    local: TensorLike,
+    mesh: ProcessMesh,
+    placements: Sequence[Placement],
+    *,
+    shape: ShapeLike | None = None,
 ) -> Tensor:
     """The distributed tensor of which `local` is this rank's part. Differentiable.
 

@@ -15,6 +15,7 @@ from autodist.layout.placement import Placement
 from autodist.layout.spec import Spec, placed_spec
 from autodist.layout.split import index_within
 from autodist.ops.array.elementwise import astype
+from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.plan.signature import Placed
 
 
@@ -57,7 +58,7 @@ def laid_as(x: Tensor, spec: Spec, op: Op = _reshard) -> Tensor:
     return x if x._spec is spec else move_to(x, spec, op)
 
 
-def reshard(x: Any, mesh: ProcessMesh, placements: Sequence[Placement]) -> Tensor:
+def reshard(x: TensorLike, mesh: ProcessMesh, placements: Sequence[Placement]) -> Tensor:
     """The same global value in another layout, on the same or another mesh. Differentiable.
 
     Every rank of both meshes must call it.
@@ -76,10 +77,10 @@ def reshard(x: Any, mesh: ProcessMesh, placements: Sequence[Placement]) -> Tenso
 
 
 def shard_tensor(
-    data: Any,
+    data: TensorLike,
     mesh: ProcessMesh,
     placements: Sequence[Placement],
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     stop_gradient: bool | None = None,
 ) -> Tensor:
