@@ -33,18 +33,26 @@ class _Table(Module):
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % count
         if given is None:
-            self.weight = Parameter(ops.zeros(shape, dtype, device=device_name(device)))
-            _Table.reset_parameters(self)
+            self.weight = Parameter(ops.randn(shape, dtype, device=device_name(device)))
+            self._zero_padding()
             return
         self.weight = Parameter(given)
         if self.weight.shape != shape:
             raise ValueError(f"{name}: the weight has shape {self.weight.shape}; give {shape}.")
 
-    @no_grad()
+    @property
+    def _mixes_rows(self) -> bool:
+        return self.scale_grad_by_freq
+
     def reset_parameters(self) -> None:
         """Draws the rows again."""
-        weight = init.normal_(self.weight)
+        init.normal_(self.weight)
+        self._zero_padding()
+
+    @no_grad()
+    def _zero_padding(self) -> None:
         if self.padding_idx is not None:
+            weight = self.weight
             rows = ops.expand_dims(ops.arange(len(weight), device=weight.device), 1)
             overwrite(weight, ops.where(rows == self.padding_idx, 0, weight))
 

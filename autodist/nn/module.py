@@ -31,6 +31,12 @@ class Module(Members):
         vars(module).update(training=True, _pre_hooks={}, _post_hooks={}, _backward_hooks={})
         return module
 
+    @property
+    def _mixes_rows(self) -> bool:
+        """Whether a batch in several calls gives another result, which a pipeline must know."""
+        formulas = vars(self).get("_computed", {}).values()
+        return self.training and any(formula.moves_on for formula in formulas)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the module itself, so that hooks run."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method; write one.")
@@ -87,12 +93,15 @@ class Module(Members):
         """The parameters and persistent buffers, under every name that they have.
 
         With `keep_vars=False` the values are off the tape, and writing into them still reaches the
-        module. That is the default once `autodist.torch` has been imported.
+        module. That is the default once `autodist.torch` has been imported. A module that has
+        `get_extra_state` and `set_extra_state` adds what the first returns, as "_extra_state".
         """
         keep_vars = not speaks_pytorch() if keep_vars is None else keep_vars
         destination = {} if destination is None else destination
         for name, x in state.state_of(self, keep_vars).items():
             destination[prefix + name] = x
+        for name, module in state.with_extra_state(self).items():
+            destination[prefix + name] = module.get_extra_state()
         return destination
 
     def load_state_dict(
@@ -104,13 +113,18 @@ class Module(Members):
         parameters instead, which have the dtypes, devices and layouts of the given values.
         """
         own = state.state_of(self, keep_vars=True)
+        extras = state.with_extra_state(self)
         if type(self).state_dict is not Module.state_dict:  # a subclass picks what is saved
             own = {name: own.get(name, x) for name, x in self.state_dict().items()}
-        keys = state.matched(own, state_dict, strict)
+            own = {name: x for name, x in own.items() if name not in extras}
+        keys = state.matched(own, extras, state_dict, strict)
         if assign:
             state.adopt(self, own, state_dict)
         else:
             state.copy_in(own, state_dict)
+        for name, module in extras.items():
+            if name in state_dict:
+                module.set_extra_state(state_dict[name])
         return keys
 
     def to(

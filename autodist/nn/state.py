@@ -28,12 +28,24 @@ def state_of(module: Members, keep_vars: bool) -> dict[str, Tensor]:
     return {name: values[x] for name, x in state.items()}
 
 
-def matched(own: Mapping[str, Tensor], given: Mapping[str, Any], strict: bool) -> UnmatchedKeys:
+def with_extra_state(root: Members) -> dict[str, Any]:
+    """The modules that save something besides their tensors, by the key that it has."""
+    return {
+        f"{path}._extra_state" if path else "_extra_state": module
+        for path, module in root.named_modules(remove_duplicate=False)
+        if hasattr(type(module), "get_extra_state")
+    }
+
+
+def matched(
+    own: Mapping[str, Tensor], extras: Mapping[str, Any], given: Mapping[str, Any], strict: bool
+) -> UnmatchedKeys:
     """Raises if `given` cannot be loaded into `own`. One name is enough for a tied tensor."""
     covered = {id(x) for name, x in own.items() if name in given}
     keys = UnmatchedKeys(
-        [name for name, x in own.items() if id(x) not in covered],
-        [name for name in given if name not in own],
+        [name for name, x in own.items() if id(x) not in covered]
+        + [name for name in extras if name not in given],
+        [name for name in given if name not in own and name not in extras],
     )
     faults = [
         f"{name} has shape {tuple(given[name].shape)}, not {x.shape}"

@@ -14,6 +14,9 @@ from autodist.nn.parameter import Parameter
 class Formula:
     """How one attribute of one module is worked out."""
 
+    moves_on = False
+    """Whether each call of the module in training changes it."""
+
     def value(self, module: Module, name: str) -> Tensor:
         raise NotImplementedError
 

@@ -49,6 +49,10 @@ class _SpectralNorm(Module):
                 self.register_buffer(name, norms.random_unit(length, weight, eps))
             self._iterate(weight, 16)
 
+    @property
+    def _mixes_rows(self) -> bool:
+        return self.training
+
     @no_grad()
     def _iterate(self, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
         left, right = norms.iterated(norms.as_matrix(weight, self.dim), self._v, count, self.eps)

@@ -33,6 +33,8 @@ def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
 
 
 class _SpectralNorm(computed.Formula):
+    moves_on = True
+
     def __init__(self, name: str, iterations: int, eps: float, dim: int) -> None:
         self.name, self.iterations, self.eps, self.dim = name, iterations, eps, dim
         self.called = False
