@@ -31,6 +31,7 @@ The result would be wrong. Likely causes:
   - They gave different data to shard_tensor or to an op. Seed NumPy's generator alike on every
     rank, or use from_local for data that is meant to differ.
   - A scalar that depends on the rank, or a part from to_local(), was used as if replicated.
+  - A gradient hook changed a gradient on some ranks only.
   - Their seeds differ, or one rank drew random numbers alone, outside fork_rng().""",
     )
 

@@ -45,9 +45,11 @@ def without_samples():
     y = ad.reshard(x, cut["mesh"], [ad.Replicate()])
     y *= Doubled.apply(x)
     z = ad.from_local(ad.sin(x.to_local()), **cut, shape=x.shape)
-    (y * z * x.detach()).sum().backward()
+    (ad.sin(y) * z * x.detach()).sum().backward()
     ad.optim.Adam([x], lr=0.1, eps=1).step()
-    return [each.numpy() for each in (*made, y, z, x.grad, x)]
+    layer = ad.parallel.fully_shard(ad.parallel.parallelize(ad.nn.Linear(5, 2), cut["mesh"]), "x")
+    layer(x).sum().backward()
+    return [each.numpy() for each in (*made, y, z, x.grad, x, layer.weight.grad)]
 
 
 def test_the_ops_with_no_samples_run_in_a_sample_or_in_a_program_that_no_layout_changes():
@@ -161,7 +163,7 @@ def test_first_and_second_gradients_match_finite_differences(name):
         def slopes(*inputs, call=call):
             return [g for g in samples.gradients(call(*inputs), inputs, 1, True) if g is not None]
 
-        count = compare_slopes_with_differences(call, arrays, 1, linear=name == "astype")
+        count = compare_slopes_with_differences(call, arrays, 1, linear=name in ("astype", "lower"))
         compare_slopes_with_differences(slopes, arrays, 2)
         if count:
             compared += count

@@ -61,12 +61,17 @@ def undetached(x: Tensor) -> Tensor:
 
 def detach(x: Tensor) -> Tensor:
     """The same value, cut off from the tape. A write into it still reaches this tensor."""
-    result, view = untaped(x) if x._is_made else x._snapshot()._join(None), x._view
-    if view is not None and view[1] in (_DETACHED, None):
-        return result._views(view)
-    # It must not keep a tape alive. But in `w[0].detach()` nothing else holds the view of `w`.
-    holds = view is not None and isinstance(root_of(x)._node, Leaf | None)
-    return result._views((x if holds else weakref.ref(x), _DETACHED, 0, x._fingerprint))
+    return (untaped(x) if x._is_made else x._snapshot()._join(None))._views(_way_back(x))
+
+
+def _way_back(x: Tensor) -> Any:
+    """The view of a detached `x`. It holds no tensor that is on the tape, which would keep that."""
+    if x._view is None:
+        return weakref.ref(x), _DETACHED, 0, x._fingerprint
+    base, lens, key, mark = x._view
+    if lens in (_DETACHED, None):
+        return x._view
+    return base._snapshot()._join(None)._views(_way_back(base)), lens, key, mark
 
 
 def assign(x: Tensor, value: Tensor) -> Tensor:

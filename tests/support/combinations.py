@@ -1,0 +1,261 @@
+"""A small model, trained for a few steps under any subset of the features.
+
+To add a feature, give `Features` a field, draw it in `drawn`, and use it in `Run`.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import autodist as ad
+from autodist import Replicate, Shard, nn, parallel
+
+F = nn.functional
+VOCABULARY, LENGTH, WIDTH, ROWS, STEPS = 11, 5, 6, 7, 3
+
+
+@dataclass(frozen=True)
+class Features:
+    # These say what is computed, so the plain run has them too.
+    tied: bool = False
+    frozen: bool = False
+    thawed: bool = False
+    hooks: bool = False
+    clipping: bool = False
+    autocast: str | None = None
+    dropout: bool = False
+    masked: bool = False
+    accumulating: bool = False
+    optimizer: str = "AdamW"
+    # These say only how.
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    sequence: bool = False
+    zero: int = 0
+    microbatches: int = 2
+    schedule: str = "1f1b"
+    recompute: str | None = None
+    to_static: str | None = None
+    lazy_init: bool = False
+    no_sync: bool = False
+    function: bool = False
+    local_map: bool = False
+    resumed: bool = False
+    looking: bool = False
+
+    def plain(self):
+        names = list(vars(self))
+        return replace(
+            self, **{name: getattr(Features, name) for name in names[names.index("dp") :]}
+        )
+
+    def __repr__(self):
+        chosen = {
+            name: each for name, each in vars(self).items() if each != getattr(Features, name)
+        }
+        return f"Features({', '.join(f'{name}={each!r}' for name, each in chosen.items())})"
+
+
+def drawn(seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    switches = {name: pick(False, True) for name, each in vars(Features()).items() if each is False}
+    dp, tp, pp = pick(
+        (2, 1, 1), (3, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (1, 2, 2), (2, 2, 2)
+    )
+    return Features(
+        **switches,
+        autocast=pick(None, None, None, "bfloat16", "float16"),
+        optimizer=pick("AdamW", "SGD"),
+        dp=dp,
+        tp=tp,
+        pp=pp,
+        zero=pick(0, 1, 3),
+        microbatches=pick(1, 2, 3),
+        schedule=pick("1f1b", "gpipe"),
+        recompute=pick(None, "block", "branch", "nested"),
+        to_static=pick(None, "block", "branch", "loss", "all"),
+    )
+
+
+class Swish(ad.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * F.sigmoid(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        gate = F.sigmoid(x)
+        return g * gate * (1 + x * (1 - gate))
+
+
+def squashed(x):
+    return ad.tanh(x) / 2
+
+
+class Block(nn.Module):
+    def __init__(self, features):
+        self.features, self.norm = features, nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 9), nn.Linear(9, WIDTH)
+        self.gain = nn.Parameter(ad.rand(WIDTH))
+        self.drop = nn.Dropout(0.2 * features.dropout)
+
+    def branch(self, x):
+        h = self.up(x).astype("float32")
+        h = Swish.apply(h) if self.features.function else h * F.sigmoid(h)
+        squash = ad.local_map(squashed, [h.placements]) if self.features.local_map else squashed
+        return self.down(squash(h))
+
+    captured_branch = ad.to_static(branch)
+
+    def forward(self, x):
+        branch = self.captured_branch if self.features.to_static == "branch" else self.branch
+        again = self.features.recompute in ("branch", "nested")
+        y = ad.recompute(branch, self.norm(x)) if again else branch(self.norm(x))
+        return x + self.drop(y * self.gain) + 0.1 * ad.cumulative_sum(x, axis=1)
+
+
+class Stack(nn.Module):
+    def __init__(self, features):
+        self.features, self.blocks = features, nn.ModuleList(Block(features) for _ in range(2))
+
+    def forward(self, x):
+        for block in self.blocks:
+            again = self.features.recompute in ("block", "nested")
+            x = ad.recompute(block, x) if again else block(x)
+        return x
+
+
+def counted(logits, targets):
+    return F.cross_entropy(logits, targets, axis=-1)
+
+
+def masked(logits, targets):
+    mask = (targets >= 0).astype("float32")
+    return (ad.logsumexp(logits.astype("float32"), axis=-1) * mask).sum(), mask.sum()
+
+
+class Run:
+    def __init__(self, features, seed):
+        ad.seed(seed)
+        self.features, self.seen = features, []
+        self.mesh = ad.init_mesh(pp=features.pp, dp=features.dp, tp=features.tp)
+        with nn.lazy_init() if features.lazy_init else contextlib.nullcontext():
+            layers = nn.Embedding(VOCABULARY, WIDTH), Stack(features), Stack(features)
+            self.model = nn.Sequential(*layers, nn.Linear(WIDTH, VOCABULARY, bias=False))
+        if features.tied:
+            self.model[3].weight = self.model[0].weight
+        if features.hooks:
+            self.model[0].weight.register_hook(lambda g: ad.tanh(8 * g) / 8)
+            self.model[2].blocks[0].up.register_forward_hook(lambda module, args, y: 2 * y)
+        if features.looking and ad.get_rank() == ad.get_world_size() - 1:
+            self.model[2].blocks[1].gain.register_hook(self.seen.append)
+        self.model[1].blocks[1].up.requires_grad_(not features.frozen)
+        self._spread()
+
+    def _spread(self):
+        features, model, plan = self.features, self.model, {}
+        if features.tp > 1:
+            rows, columns = parallel.RowwiseParallel(), parallel.ColwiseParallel()
+            plan = {"0": rows, "*.up": columns, "*.down": rows, "3": columns}
+            plan |= {"*.norm": parallel.SequenceParallel()} if features.sequence else {}
+        parallel.parallelize(model, self.mesh[0], plan)
+        if features.zero == 3:
+            parallel.fully_shard(model, "dp")
+        for stack in model[1:3] if features.to_static == "block" else ():
+            stack.blocks[0] = ad.to_static(stack.blocks[0])
+        self.loss_fn = masked if features.masked else counted
+        if features.to_static in ("loss", "all"):
+            self.loss_fn = ad.to_static(self.loss_fn)
+        captured = ad.to_static if features.to_static == "all" else lambda module: module
+        self.whole, self.pipeline = captured(model), None
+        if features.pp > 1:
+            self.pipeline = parallel.Pipeline(
+                [captured(model[:2]), captured(model[2:])],
+                [self.mesh[0], self.mesh[1]],
+                self.loss_fn,
+                microbatches=features.microbatches,
+                schedule=features.schedule,
+            )
+        options = {"eps": 1e-2} if features.optimizer == "AdamW" else {"momentum": 0.5}
+        self.optimizer = getattr(ad.optim, features.optimizer)(model.parameters(), 0.05, **options)
+        if features.zero == 1:
+            parallel.shard_optimizer(self.optimizer, "dp")
+
+    def backward(self, rng):
+        ids, targets = rng.integers(VOCABULARY, size=(2, ROWS, LENGTH))
+        targets[rng.random(targets.shape) < 0.3] = -100
+        placements = [Shard(0), Replicate()]
+        ids, targets = (ad.shard_tensor(x, self.mesh[0], placements) for x in (ids, targets))
+        with ad.autocast(self.features.autocast):
+            if self.pipeline:
+                return self.pipeline.step(ids, targets).item()
+            loss = self.loss_fn(self.whole(ids), targets)
+        (loss := loss[0] / loss[1] if isinstance(loss, tuple) else loss).backward()
+        return loss.item()
+
+    def step(self, number):
+        features, rng, figures = self.features, np.random.default_rng(number), []
+        if features.thawed and number:
+            self.model.requires_grad_(False).requires_grad_(True)
+        if features.accumulating:
+            with ad.no_sync() if features.no_sync else contextlib.nullcontext():
+                figures.append(self.backward(rng))
+        figures.append(self.backward(rng))
+        if features.clipping:
+            figures.append(nn.utils.clip_grad_norm_(self.model.parameters(), 0.5).item())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return figures
+
+    def state(self):
+        return {"model": self.model, "optimizer": self.optimizer}
+
+
+def curve(features, folder):
+    """Each step's losses and norm, and then every weight."""
+    run, figures = Run(features, seed=1), []
+    for number in range(STEPS):
+        if features.resumed and number == 1:
+            ad.checkpoint.save(folder, run.state())
+            run = Run(features, seed=2)
+            ad.checkpoint.load(folder, run.state())
+        figures += run.step(number)
+    world = ad.init_mesh(world=-1)
+    weights = [ad.reshard(p, world, [Replicate()]).numpy().ravel() for p in run.model.parameters()]
+    return np.concatenate([figures, *weights])
+
+
+def assert_same_curve(features, found, expected):
+    # Half precision rounds sums that are split in other places, and so other weights.
+    tolerance = {None: 2e-5, "float16": 5e-3, "bfloat16": 4e-2}[features.autocast]
+    assert np.isfinite(expected).all(), features
+    np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=repr(features))
+
+
+def check(seed, folder):
+    features = drawn(seed)
+    (expected,) = ad.testing.simulate(lambda: curve(features.plain(), folder), 1)
+    ranks = features.dp * features.tp * features.pp
+    try:
+        curves = ad.testing.simulate(lambda: curve(features, folder), ranks)
+    except Exception as error:
+        error.add_note(repr(features))
+        raise
+    for found in curves:
+        assert_same_curve(features, found, expected)
+
+
+def on_real_ranks(seeds, folder):
+    for seed in seeds:
+        features = replace(drawn(seed), dp=2, tp=2, pp=2)
+        with ad.debug.fake_world(1):
+            expected = curve(features.plain(), folder)
+        assert_same_curve(features, curve(features, f"{folder}/{seed}"), expected)
