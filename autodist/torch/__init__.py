@@ -43,6 +43,7 @@ from autodist.torch import amp as amp
 from autodist.torch import autograd as autograd
 from autodist.torch import backends as backends
 from autodist.torch import cuda as cuda
+from autodist.torch import jit as jit
 from autodist.torch import linalg as linalg
 from autodist.torch import nn as nn
 from autodist.torch import optim as optim

@@ -9,7 +9,6 @@ from autodist.spellings.deriving import with_shared_keywords
 
 _ADVICE = {
     "compile": "ops run eagerly, and autodist.to_static records a function for replay.",
-    "jit": "ops run eagerly, and autodist.to_static records a function for replay.",
     "distributed": "place tensors on a mesh instead, with autodist.init_mesh and shard_tensor.",
 }
 

@@ -10,6 +10,7 @@ __all__ = [
     "amp",
     "current_device",
     "device_count",
+    "empty_cache",
     "is_available",
     "manual_seed",
     "manual_seed_all",
@@ -46,3 +47,9 @@ manual_seed_all = manual_seed
 def synchronize(device: str | int | None = None) -> None:
     """Waits for this rank's GPU."""
     backend_for("cuda").synchronize()
+
+
+def empty_cache() -> None:
+    """Hands the GPU memory that no tensor uses back to the driver, if there is a GPU."""
+    if is_available():
+        backend_for("cuda").xp.get_default_memory_pool().free_all_blocks()

@@ -130,6 +130,14 @@ def test_writing_into_a_copy_leaves_the_original(copied):
     assert x.tolist() == VALUES.tolist()
 
 
+def test_scripts_can_set_up_their_device():
+    assert torch.cuda.device_count() == torch.cuda.is_available() == bool(ad.current_accelerator())
+    with pytest.raises(AttributeError, match="benchmrak"):
+        torch.backends.cudnn.benchmrak = True
+    with pytest.raises(ValueError, match="highest"):
+        torch.set_float32_matmul_precision("low")
+
+
 def test_grad_modes_nest_decorate_and_last():
     @torch.no_grad
     def off():

@@ -61,6 +61,7 @@ torch.batch_norm(p, p[0], p[1], None, None, True, 0.1, 1e-5, False), torch.relu_
 torch.instance_norm(x, p[:, 0], None, None, None, True, 0.1, 1e-5, False), torch.conv1d(x, x)
 torch.autograd.Variable(x, requires_grad=True).is_leaf, torch.cosine_similarity(x, p, dim=-1)
 x[1, 2, 0].item() in x, 9 in x, p.H, p.mH, p.real, p.nbytes
+torch.jit.is_scripting(), torch.jit.is_tracing()
 torch.promote_types(torch.int64, torch.half) == torch.half, torch.can_cast(torch.half, torch.int8)
 torch.tensor([1, torch.nan]).half().nanmean(), torch.arange(4).bfloat16().sinc().float().round()
 torch.tensor([2, -1, 1, 3]).pow(torch.tensor([-1, -3, -2, 2])), torch.tensor([-7, 7]).fmod(3)
