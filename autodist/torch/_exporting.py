@@ -29,6 +29,6 @@ def stand_for(name: str, module: ModuleType) -> None:
 
 def refuse_name(name: str) -> NoReturn:
     """The error for a name that `autodist.torch` lacks."""
-    near = difflib.get_close_matches(name, vars(sys.modules["autodist.torch"]), 1, 0.8)
+    near = difflib.get_close_matches(name, vars(sys.modules["autodist.torch"]), 1, 0.85)
     advice = _ADVICE.get(name) or (f"did you mean {near[0]!r}?" if near else "it is not built.")
     raise AttributeError(f"autodist.torch has no {name!r}; {advice}")

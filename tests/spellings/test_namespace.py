@@ -204,3 +204,20 @@ def test_autograd_takes_pytorchs_arguments():
 def test_what_is_not_built_or_does_not_fit_says_so(call, error, message):
     with pytest.raises(error, match=message):
         eval(call, {"torch": torch, "x": torch.tensor(VALUES)})
+
+
+@pytest.mark.parametrize(
+    "call",
+    """x.view(5,-1) x.flatten(1) x.transpose(1,2).contiguous() x.chunk(2,-1)[1] x.unbind(1)[0]
+    torch.cat([torch.ones(1,1,4).expand(5,-1,-1),x],1) x.repeat(1,2,1) x.unfold(2,2,1) x.roll(1,1)
+    x.max(dim=1).values x.cummax(2).values x.logcumsumexp(1) x.std(dim=1) x.clone().fill_(2) x.erf()
+    torch.zeros_like(x).copy_(x) x.lerp(x,0.3) x[:,None].expand(-1,2,-1,-1) x.half()""".split(),  # noqa: SIM905
+)
+def test_a_cut_batch_stays_cut_and_nothing_is_sent(call):
+    def main():
+        x = torch.ones(5, 3, 4, mesh=ad.init_mesh(x=3), placements=[ad.Shard(0)])
+        with ad.debug.CommDebugMode() as sent:
+            y = eval(call, {"torch": torch, "x": x})
+        assert y.placements == [ad.Shard(0)] and sent.get_total_counts() == 0
+
+    ad.testing.simulate(main, 3)
