@@ -8,14 +8,15 @@ from autodist import ops
 from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.ops.array import triangles
-from autodist.ops.array.selecting import placed_as
 from autodist.ops.array.views import write
 from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import DTypeLike, Number
 from autodist.spellings.arguments import checked_dim
 from autodist.spellings.deriving import in_place, method
+from autodist.spellings.factories import placed
 from autodist.spellings.indexing import fill_value as checked_filling
 from autodist.spellings.options import Options, where_of
+from autodist.spellings.promotion import dtype_of
 
 __all__ = [
     "block_diag",
@@ -46,20 +47,31 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
 
 
 def _indices(
-    name: str, pairs: tuple[np.ndarray, ...], dtype: DTypeLike, options: Options
+    name: str, pairs: tuple[np.ndarray, ...], dtype: DTypeLike | None, options: Options
 ) -> Tensor:
-    return placed_as(ops.to_tensor(np.stack(pairs), dtype), where_of(name, options))
+    indices = ops.to_tensor(np.stack(pairs), dtype_of(dtype, dtypes.int64))
+    return placed(indices, where_of(name, options))
 
 
 def tril_indices(
-    row: int, col: int, offset: int = 0, *, dtype: DTypeLike = int, **options: Unpack[Options]
+    row: int,
+    col: int,
+    offset: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """The rows and the columns of the elements that `tril` keeps, of shape (2, count)."""
     return _indices("tril_indices", np.tril_indices(row, offset, col), dtype, options)
 
 
 def triu_indices(
-    row: int, col: int, offset: int = 0, *, dtype: DTypeLike = int, **options: Unpack[Options]
+    row: int,
+    col: int,
+    offset: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """The rows and the columns of the elements that `triu` keeps, of shape (2, count)."""
     return _indices("triu_indices", np.triu_indices(row, offset, col), dtype, options)

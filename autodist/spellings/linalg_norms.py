@@ -14,6 +14,7 @@ from autodist.spellings.arguments import checked_dim, checked_dims
 from autodist.spellings.deriving import in_place, method
 from autodist.spellings.indexing import in_shape
 from autodist.spellings.linalg_solves import inv_ex
+from autodist.spellings.promotion import cast
 
 __all__ = ["cdist", "dist", "norm", "renorm"]
 
@@ -28,7 +29,7 @@ _MODES = (
 
 
 def _inexact(name: str, x: Tensor, dtype: DTypeLike | None) -> Tensor:
-    x = x if dtype is None else ops.astype(x, dtype, copy=False)
+    x = cast(x, dtype)
     if not dtypes.is_inexact(x.dtype):
         raise TypeError(f"{name}: the tensor is {x.dtype}; cast it to a floating-point dtype.")
     return x

@@ -11,14 +11,15 @@ from autodist.ops.array.creation import place_of
 from autodist.ops.array.guards import required
 from autodist.ops.array.reduction import reduced
 from autodist.ops.array.searching import search_rows
-from autodist.ops.array.selecting import placed_as
 from autodist.ops.distributed.placing import laid_as
 from autodist.ops.hints import DTypeLike, Where
 from autodist.ops.rules import checked_int
 from autodist.plan.signature import broadcast_shape
 from autodist.spellings.arguments import unpacked
 from autodist.spellings.deriving import method
+from autodist.spellings.factories import placed
 from autodist.spellings.options import Options, where_of
+from autodist.spellings.promotion import dtype_of
 from autodist.spellings.sampling_streams import Generator, drawing_from
 
 __all__ = [
@@ -44,7 +45,7 @@ def rand(
 ) -> Tensor:
     """Uniform values in [0, 1)."""
     with drawing_from(generator):
-        return ops.rand(_shape("rand", sizes, size), dtype, **where_of("rand", options))
+        return ops.rand(_shape("rand", sizes, size), dtype_of(dtype), **where_of("rand", options))
 
 
 def randn(
@@ -56,7 +57,9 @@ def randn(
 ) -> Tensor:
     """Standard normal values."""
     with drawing_from(generator):
-        return ops.randn(_shape("randn", sizes, size), dtype, **where_of("randn", options))
+        return ops.randn(
+            _shape("randn", sizes, size), dtype_of(dtype), **where_of("randn", options)
+        )
 
 
 def _shape(name: str, sizes: Sequence[Any], size: Sequence[int] | None) -> Sequence[int]:
@@ -101,7 +104,7 @@ def randint(
         raise TypeError("randint: give the shape as a tuple, as in randint(10, (2, 3)).")
     bounds, where = _bounds("randint", low, high), where_of("randint", options)
     with drawing_from(generator):
-        return integers(*bounds, size, int if dtype is None else dtype, where)
+        return integers(*bounds, size, dtype_of(dtype, dtypes.int64), where)
 
 
 def rand_like(
@@ -114,7 +117,7 @@ def rand_like(
     """`rand` with the shape, dtype and layout of `input`."""
     where = place_of(input, where_of("rand_like", options))
     with drawing_from(generator):
-        return ops.rand(input.shape, input.dtype if dtype is None else dtype, **where)
+        return ops.rand(input.shape, dtype_of(dtype, input.dtype), **where)
 
 
 def randn_like(
@@ -127,7 +130,7 @@ def randn_like(
     """`randn` with the shape, dtype and layout of `input`."""
     where = place_of(input, where_of("randn_like", options))
     with drawing_from(generator):
-        return ops.randn(input.shape, input.dtype if dtype is None else dtype, **where)
+        return ops.randn(input.shape, dtype_of(dtype, input.dtype), **where)
 
 
 def randint_like(
@@ -143,7 +146,7 @@ def randint_like(
     bounds = _bounds("randint_like", low, high)
     where = place_of(input, where_of("randint_like", options))
     with drawing_from(generator):
-        return integers(*bounds, input.shape, input.dtype if dtype is None else dtype, where)
+        return integers(*bounds, input.shape, dtype_of(dtype, input.dtype), where)
 
 
 def randperm(
@@ -159,7 +162,7 @@ def randperm(
     with drawing_from(generator):
         keys = ops.randint(0, 2**63, (1, n), device=device)
     order = ops.argsort(ops.reshape(keys, n))
-    return placed_as(ops.astype(order, int if dtype is None else dtype, copy=False), where)
+    return placed(ops.astype(order, dtype_of(dtype, dtypes.int64), copy=False), where)
 
 
 def uniform_like(x: Tensor, dtype: DTypeLike = dtypes.float64) -> Tensor:
@@ -191,7 +194,7 @@ def normal(
     if like := [x for x in tensors if x.shape == shape]:
         where = cast(Where, place_of(like[0], where))
     with drawing_from(generator):
-        noise = ops.randn(shape, dtype, **where | {"stop_gradient": True})
+        noise = ops.randn(shape, dtype_of(dtype), **where | {"stop_gradient": True})
     x = ops.astype(noise * std + mean, noise.dtype, copy=False)
     x.stop_gradient = where.get("stop_gradient", True)
     return x

@@ -11,7 +11,7 @@ from autodist.layout import dtypes
 from autodist.ops.array.guards import required
 from autodist.ops.array.lookup import scatter_into
 from autodist.ops.array.searching import search_rows
-from autodist.ops.array.selecting import beside, laid_like
+from autodist.ops.array.selecting import beside, cut_like
 from autodist.ops.hints import Number
 from autodist.ops.rules import checked_int
 from autodist.spellings.arguments import checked_dim
@@ -37,8 +37,8 @@ def _runs(
     if inverse:
         ids = np.empty(len(rows), dtypes.int64)
         ids[order] = starts.cumsum() - 1
-        flat = dim is None
-        results.append(laid_like(input, ids.reshape(input.shape)) if flat else beside(input, ids))
+        found = beside(input, ids.reshape(input.shape if dim is None else len(rows)))
+        results.append(cut_like(input, found) if dim is None else found)
     if counts:
         results.append(beside(input, np.diff(np.flatnonzero(starts), append=len(rows))))
     return tuple(results) if inverse or counts else results[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodist.backend import backend_for
 from autodist.backend.base import Array, Frame
 from autodist.core.dispatch import Op
 from autodist.core.op import ADDITIVE, ANY_REDUCTION, Draw, Sample
@@ -90,16 +91,31 @@ def _gather_kernel(
     return xp.where(mask, x[(*lead, xp.where(mine, flat, 0))], nothing)
 
 
+def _row_sums(xp: Any, slots: Array, rows: Array, count: int, frame: Frame) -> Array:
+    """For each of `count` slots, the sum of its rows in their order."""
+    shape = (count, rows.shape[1])
+    if (
+        xp is np
+        and shape[1] > 1
+        and (fused := backend_for("cpu").fused("embedding_grad", rows.dtype))
+    ):
+        return fused(
+            slots, rows, frame._replace(shape=shape, output_boxes=(tuple(map(range, shape)),))
+        )
+    # NumPy adds at indices several times faster into one dim than into two.
+    row = () if shape[1] == 1 else shape[1:]
+    out = xp.zeros((count, *row), rows.dtype)
+    xp.add.at(out, slots, rows.reshape(slots.size, *row))
+    return out
+
+
 def _scatter_kernel(
     xp: Any, values: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
 ) -> Array:
     slots, count = local_slots(xp, ids, axis, pattern, frame)
     rows = as_rows(values, slots.size, axis, pattern, frame)
     _, before, after = rows.shape
-    # NumPy adds at indices several times faster into one dim than into two.
-    row = () if before * after == 1 else (before * after,)
-    out = xp.zeros((count + 1, *row), values.dtype)
-    xp.add.at(out, slots, rows.reshape(slots.size, *row))
+    out = _row_sums(xp, slots, rows.reshape(slots.size, before * after), count + 1, frame)
     return out[:count].reshape(count, before, after).transpose(1, 0, 2).reshape(frame.shape)
 
 

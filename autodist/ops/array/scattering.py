@@ -1,5 +1,6 @@
 """Writes values at integer indices, replacing what is there or combining with it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from autodist.ops.array.positions import (
 from autodist.ops.array.reduction import reduced
 from autodist.ops.array.reduction_ops import extreme
 from autodist.ops.array.shape import broadcast_like, reshape
+from autodist.ops.distributed.placing import laid_as
 from autodist.ops.rules import ORDERED
 from autodist.plan.signature import Signature
 
@@ -61,7 +63,9 @@ class Places(NamedTuple):
 def _combine_at(xp: Any, combine: Any, out: Array, slots: Array, rows: Array) -> None:
     """`combine.at(out, slots, rows)`. The last slot of `out` is spare."""
     if xp is np:
-        combine.at(out, slots, rows)
+        width = math.prod(rows.shape[1:])  # NumPy is several times faster into one dim than two
+        elements = slots[:, None] * width + np.arange(width)
+        combine.at(out.reshape(-1), elements.reshape(-1), rows.reshape(-1))
     elif slots.size:
         # CuPy has atomics for few dtypes and none for products, so equal slots are scanned.
         order = xp.argsort(slots)
@@ -226,7 +230,9 @@ def combined(
         return x * _products(x, places, values)
     if reduce in ("amax", "amin"):
         ids, axis, pattern = places
-        return _extremum(x, values, *ids, axis=axis, pattern=pattern, largest=reduce == "amax")
+        best = _extremum(x, values, *ids, axis=axis, pattern=pattern, largest=reduce == "amax")
+        was_cut = any(cuts_of(x, [best]))
+        return laid_as(best, x._spec.reduced) if best._spec.layout.partial and was_cut else best
     if reduce == "sum":
         return x + places.totals(x, values)
     wide = astype(values, dtypes.accumulator(x.dtype), copy=False)

@@ -8,11 +8,11 @@ import numpy as np
 from autodist.core.tensor import Tensor, as_tensor, from_host
 from autodist.layout import dtypes
 from autodist.layout.placement import Replicate
-from autodist.ops.array.creation import empty, ones_like
+from autodist.ops.array.creation import ones_like
 from autodist.ops.array.elementwise import astype
 from autodist.ops.array.lookup import scatter_into
-from autodist.ops.distributed.placing import laid_as, move_to, shard_tensor
-from autodist.ops.hints import TensorLike, Where
+from autodist.ops.distributed.placing import laid_as, shard_tensor
+from autodist.ops.hints import TensorLike
 from autodist.ops.rules import WHOLE, checked_int
 
 
@@ -40,17 +40,9 @@ def beside(x: Tensor, array: np.ndarray) -> Tensor:
     return shard_tensor(array, mesh, [Replicate()] * mesh.ndim)
 
 
-def laid_like(x: Tensor, array: np.ndarray) -> Tensor:
-    """Host data of the shape of `x`, cut as that is."""
-    return laid_as(beside(x, array), x._spec.reduced.but(dtype=array.dtype))
-
-
-def placed_as(x: Tensor, where: Where) -> Tensor:
-    """A plain tensor's value, where a creation function's keywords put it."""
-    like = empty(x.shape, x.dtype, **where | {"stop_gradient": True})
-    x = move_to(x, like._spec)
-    x.stop_gradient = where.get("stop_gradient", True)
-    return x
+def cut_like(x: Tensor, ids: Tensor) -> Tensor:
+    """Indices of the shape of `x`, cut as that is."""
+    return laid_as(ids, x._spec.reduced.but(dtype=dtypes.int64))
 
 
 def true_positions(mask: Tensor) -> tuple[Tensor, ...]:
@@ -73,10 +65,6 @@ def _unique(x: Tensor, **wanted: bool) -> list[Tensor]:
     return [beside(x, array) for array in arrays]
 
 
-def _like(x: Tensor, inverse: Tensor) -> Tensor:
-    return laid_as(inverse, x._spec.reduced.but(dtype=dtypes.int64))
-
-
 def unique_values(x: TensorLike, /) -> Tensor:
     """The distinct elements of `x`, sorted. Each NaN is distinct. There is no gradient."""
     return _unique(as_tensor(x))[0]
@@ -90,7 +78,7 @@ def unique_counts(x: TensorLike, /) -> UniqueCounts:
 def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     """`unique_values`, and each element's index among them, laid out as `x`."""
     values, inverse = _unique(x := as_tensor(x), return_inverse=True)
-    return UniqueInverse(values, _like(x, inverse))
+    return UniqueInverse(values, cut_like(x, inverse))
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
@@ -99,7 +87,7 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     values, first, inverse, counts = _unique(
         x, return_index=True, return_inverse=True, return_counts=True
     )
-    return UniqueAll(values, first, _like(x, inverse), counts)
+    return UniqueAll(values, first, cut_like(x, inverse), counts)
 
 
 def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
