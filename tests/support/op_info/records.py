@@ -15,6 +15,11 @@ MAIN_DTYPES = ("float64", "float32", "int64", "complex128")
 OTHER_DTYPES = ("float32", "int64", "bool")
 OTHER_SAMPLES = 8
 """How many samples are taken of each dtype but the main one, and of each other form."""
+OBSTACLES = {
+    "as_strided.partial_views": "its samples read storage that lies outside the tensor",
+    "grid_sampler_3d": "its samples take a gigabyte",
+}
+ONLY_IN_ATEN = ("max_pool2d_with_indices_backward", "native_dropout_backward", "slice")
 
 
 class Held(NamedTuple):
@@ -220,7 +225,7 @@ def spread(items, count):
 def _kind(name):
     if "sparse" in name:
         return "sparse"
-    internal = name.startswith(("torch.", "jiterator")) or "triton" in name
+    internal = name.startswith(("torch.", "jiterator")) or "triton" in name or name in ONLY_IN_ATEN
     return "private" if internal or (name[0] == "_" and name[1] != "_") else "counted"
 
 
@@ -252,6 +257,9 @@ def record(name, limit=None):
     if entry.kind != "counted" or main is None:
         entry.kind = "private" if entry.kind == "counted" else entry.kind
         return entry
+    if name in OBSTACLES:
+        entry.obstacle = OBSTACLES[name]
+        return entry
     others = [dtype for dtype in OTHER_DTYPES if dtype in supported and dtype != main]
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -260,8 +268,6 @@ def record(name, limit=None):
                 _record_dtype(info, entry, dtype, min(limit or OTHER_SAMPLES, OTHER_SAMPLES))
     except TypeError as error:
         entry.obstacle = str(error).partition("\n")[0]
-    if name == "as_strided.partial_views":
-        entry.obstacle = "its samples read storage that lies outside the tensor"
     if any(case.random for case in entry.cases):
         entry.kind = "random"
     return entry
