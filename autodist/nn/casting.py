@@ -29,7 +29,13 @@ def read_target(given: Sequence[Any], device: Any, dtype: Any) -> tuple[str | No
             dtype = each
     if dtype is None:
         return device_name(device), None
-    if not dtypes.is_inexact(dtype := dtypes.as_dtype(dtype)):
+    try:
+        dtype = dtypes.as_dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"Module.to: got {dtype!r}; give a dtype, a tensor or one of {_DEVICES}."
+        ) from None
+    if not dtypes.is_inexact(dtype):
         raise TypeError(f"Module.to: dtype is {dtype}; give a floating-point or complex one.")
     return device_name(device), dtype
 

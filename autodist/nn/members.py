@@ -1,6 +1,6 @@
 """How a module holds parameters, buffers and other modules, and finds them by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -20,10 +20,13 @@ class Buffer:
 
 
 class _Listing:
-    """PyTorch's `_modules`, to be read only. A subclass may use the name for something else."""
+    """Some of a module's members, to be read only. A subclass may use the name for another end."""
+
+    def __init__(self, named: Callable[[Any], Iterator[tuple[str, Any]]]) -> None:
+        self._named = named
 
     def __get__(self, module: Any, kind: type) -> Mapping[str, Any]:
-        return MappingProxyType({} if module is None else dict(module.named_children()))
+        return MappingProxyType({} if module is None else dict(self._named(module)))
 
 
 class Members:
@@ -33,7 +36,8 @@ class Members:
     """The parameters' names, which hold while a plan has other tensors stand in for them."""
     _buffers: dict[str, bool]
     """Each buffer's name, and whether it is saved."""
-    _modules = _Listing()
+    _modules = _Listing(lambda module: module.named_children())
+    _parameters = _Listing(lambda module: module.named_parameters("", False, False))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Set up here, so that a subclass that forgets `super().__init__()` still works.
@@ -65,8 +69,8 @@ class Members:
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Keeps a tensor that is placed with the module, saved if `persistent`, and not trained."""
-        self._buffers[name] = persistent
         setattr(self, name, tensor)
+        self._buffers[name] = persistent
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """The same as assigning `param` to the attribute `name`."""

@@ -195,3 +195,15 @@ def test_extra_state_is_saved_and_loaded():
     model.load_state_dict({"0._extra_state": {"count": 3}})
     assert model.state_dict() == {"0._extra_state": {"count": 3}}
     assert model.load_state_dict({}, strict=False).missing_keys == ["0._extra_state"]
+
+
+def test_the_inner_names_that_models_import_are_there():
+    import autodist.torch.nn.utils.rnn
+    from autodist.torch.nn.modules.loss import _Loss
+    from autodist.torch.nn.modules.module import Module
+    from autodist.torch.nn.modules.utils import _pair
+
+    assert autodist.torch.nn.utils.rnn is nn.utils.rnn and Module is nn.Module
+    assert (_pair(3), _pair([1, 2]), _Loss(None, False).reduction) == ((3, 3), (1, 2), "none")
+    assert isinstance(tied()[1], autodist.torch.nn.modules.batchnorm._BatchNorm)
+    assert list(tied()[0]._parameters) == ["weight", "bias"]

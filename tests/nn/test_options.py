@@ -182,7 +182,7 @@ def test_clipping_by_value_sees_the_whole_gradient_and_keeps_its_layout():
 
 def test_a_target_that_lacks_leading_dims_is_repeated_with_a_warning():
     with pytest.warns(UserWarning, match="one is repeated"):
-        assert F.l1_loss([[1.0, 2.0], [3.0, 4.0]], [1.0, 2.0]).item() == 1
+        assert F.l1_loss([[1.0, 2.0], [3.0, 4.0]], [[1.0, 2.0]]).item() == 1
 
 
 def test_dim_means_axis_in_a_loss():
@@ -206,6 +206,9 @@ ONES = np.ones((4, 2, 3), "float32")
         (lambda: rnn.pack_padded_sequence(ONES, [1, 2]), "enforce_sorted=False"),
         (lambda: rnn.pack_padded_sequence(ONES, [5, 2]), "from 1 to"),
         (lambda: F.embedding_bag([0, 1], ONES[0]), "offsets"),
+        (lambda: F.mse_loss(ONES[0, :, :1], ONES[0, :, 0]), "make them equal"),
+        (lambda: F.binary_cross_entropy(ONES, ONES[0]), "make them equal"),
+        (lambda: nn.Linear(2, 2).to("gpu"), "'cpu', 'cuda'"),
         (lambda: nn.MSELoss("sum"), "write reduction="),
         (lambda: nn.utils.weight_norm(nn.Linear(2, 2), "wait"), "no parameter 'wait'"),
         (lambda: nn.Linear(2, 2).to(ad.int32), "floating-point"),

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from itertools import dropwhile
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
@@ -24,18 +25,22 @@ __all__ = [
 ]
 
 
-def _pair(name: str, input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
-    """One of the two may lack leading dims. Stretching a dim of 1 is nearly always a mistake."""
+def _pair(
+    name: str, input: TensorLike, target: TensorLike, *, exact: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Unless `exact`, one of the two may be repeated as a whole along leading dims. Any other
+    broadcast, such as of (n, 1) with (n,), is nearly always a mistake."""
     x, y = widened(input), widened(target)
     if x.shape == y.shape:
         return x, y
-    short, long = sorted((x.shape, y.shape), key=len)
+    short, long = sorted((tuple(dropwhile(lambda n: n == 1, t.shape)) for t in (x, y)), key=len)
     shapes = f"{name}: the input has shape {x.shape} and the target {y.shape}"
-    if long[len(long) - len(short) :] != short:
+    if exact or long[len(long) - len(short) :] != short:
         raise ValueError(f"{shapes}; make them equal, with reshape or broadcast_to.")
     if x.size != y.size:
         warnings.warn(f"{shapes}, so one is repeated; make them equal.", stacklevel=3)
-    return ops.broadcast_to(x, long), ops.broadcast_to(y, long)
+    x, y = ops.broadcast_arrays(x, y)
+    return x, y
 
 
 def _weighted(name: str, losses: Tensor, weight: TensorLike | None, reduction: str) -> Tensor:
@@ -134,7 +139,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The loss of probabilities. Logarithms stop at -100, and outside [0, 1] the loss is NaN."""
     reduction = checked_reduction("binary_cross_entropy", reduction, size_average, reduce)
-    p, y = _pair("binary_cross_entropy", input, target)
+    p, y = _pair("binary_cross_entropy", input, target, exact=True)
     losses = (y - 1) * _floored_log(1 - p) - y * _floored_log(p)
     return reduced(losses if weight is None else losses * as_tensor(weight), reduction)
 
@@ -151,7 +156,7 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow."""
     name = "binary_cross_entropy_with_logits"
     reduction = checked_reduction(name, reduction, size_average, reduce)
-    x, y = _pair(name, input, target)
+    x, y = _pair(name, input, target, exact=True)
     positive = y if pos_weight is None else ops.multiply(y, pos_weight)
     losses = positive * ops.logaddexp(-x, 0) + (1 - y) * ops.logaddexp(x, 0)
     return reduced(losses if weight is None else losses * as_tensor(weight), reduction)

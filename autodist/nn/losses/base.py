@@ -11,9 +11,9 @@ from autodist.ops.hints import TensorLike
 class _Loss(Module):
     def __init__(
         self,
-        reduction: str = "mean",
         size_average: bool | None = None,
         reduce: bool | None = None,
+        reduction: str = "mean",
         *,
         also: tuple[str, ...] = (),
     ) -> None:

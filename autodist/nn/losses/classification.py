@@ -29,7 +29,7 @@ class CrossEntropyLoss(_Loss):
         axis: int | None = None,
         dim: int | None = None,
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
         self.axis = class_axis("CrossEntropyLoss", axis, dim)
@@ -62,7 +62,7 @@ class NLLLoss(_Loss):
         axis: int | None = None,
         dim: int | None = None,
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
         self.ignore_index = ignore_index
         self.axis = class_axis("NLLLoss", axis, dim)
@@ -84,7 +84,7 @@ class CTCLoss(_Loss):
     def __init__(
         self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
     ) -> None:
-        super().__init__(reduction)
+        super().__init__(reduction=reduction)
         self.blank, self.zero_infinity = blank, zero_infinity
 
     def forward(
@@ -125,7 +125,7 @@ class LinearCrossEntropyLoss(_Loss):
         label_smoothing: float = 0.0,
         options: LinearCrossEntropyOptions | None = None,
     ) -> None:
-        super().__init__(reduction)
+        super().__init__(reduction=reduction)
         self._keep("weight", weight)
         self.num_classes, self.out_features, self.options = num_classes, out_features, options
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing

@@ -12,7 +12,7 @@ class MSELoss(_Loss):
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
@@ -24,7 +24,7 @@ class L1Loss(_Loss):
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
@@ -40,7 +40,7 @@ class SmoothL1Loss(_Loss):
         reduction: str = "mean",
         beta: float = 1.0,
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self.beta = beta
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -51,7 +51,7 @@ class HuberLoss(_Loss):
     """See `functional.huber_loss`."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
-        super().__init__(reduction)
+        super().__init__(reduction=reduction)
         self.delta = delta
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -70,7 +70,7 @@ class BCELoss(_Loss):
         reduce: bool | None = None,
         reduction: str = "mean",
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -91,7 +91,7 @@ class BCEWithLogitsLoss(_Loss):
         reduction: str = "mean",
         pos_weight: TensorLike | None = None,
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
         self._keep("pos_weight", pos_weight)
 
@@ -111,7 +111,7 @@ class KLDivLoss(_Loss):
         reduction: str = "mean",
         log_target: bool = False,
     ) -> None:
-        super().__init__(reduction, size_average, reduce, also=("batchmean",))
+        super().__init__(size_average, reduce, reduction, also=("batchmean",))
         self.log_target = log_target
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -130,7 +130,7 @@ class PoissonNLLLoss(_Loss):
         reduce: bool | None = None,
         reduction: str = "mean",
     ) -> None:
-        super().__init__(reduction, size_average, reduce)
+        super().__init__(size_average, reduce, reduction)
         self.log_input, self.full, self.eps = log_input, full, eps
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -148,7 +148,7 @@ class GaussianNLLLoss(_Loss):
     """See `functional.gaussian_nll_loss`."""
 
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
-        super().__init__(reduction)
+        super().__init__(reduction=reduction)
         self.full, self.eps = full, eps
 
     def forward(self, input: TensorLike, target: TensorLike, var: TensorLike) -> Tensor:

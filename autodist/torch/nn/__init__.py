@@ -9,5 +9,7 @@ from autodist.nn.losses import *
 from autodist.nn.recurrent import *
 from autodist.nn.spatial import *
 from autodist.torch._exporting import stand_for
+from autodist.torch.nn import modules as modules
 
+vars(_nn)["modules"] = modules
 stand_for(__name__, _nn)

@@ -1,0 +1,3 @@
+"""`Module`, where PyTorch defines it."""
+
+from autodist.nn import Module as Module
