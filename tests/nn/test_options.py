@@ -209,6 +209,8 @@ ONES = np.ones((4, 2, 3), "float32")
         (lambda: F.mse_loss(ONES[0, :, :1], ONES[0, :, 0]), "make them equal"),
         (lambda: F.binary_cross_entropy(ONES, ONES[0]), "make them equal"),
         (lambda: nn.Linear(2, 2).to("gpu"), "'cpu', 'cuda'"),
+        (lambda: F.embedding_bag([0, 1, 1], ONES[0], [1, 2]), "start at 0"),
+        (lambda: F.embedding_bag([0, 1, 1], ONES[0], [0, 2, 1]), "never fall"),
         (lambda: nn.MSELoss("sum"), "write reduction="),
         (lambda: nn.utils.weight_norm(nn.Linear(2, 2), "wait"), "no parameter 'wait'"),
         (lambda: nn.Linear(2, 2).to(ad.int32), "floating-point"),

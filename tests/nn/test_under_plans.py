@@ -129,6 +129,7 @@ def test_the_losses_and_bags_keep_the_batch_cut_and_gather_nothing():
             ]
         assert comm.get_total_counts() == 0
         results.append(F.embedding_bag(ids.reshape(20), table, [0, 2, 9, 9, 11]))
+        results.append(F.pdist(x))
         assert [each.placements for each in results] == [[Shard(0)]] * len(results)
 
     simulate(main, 3)

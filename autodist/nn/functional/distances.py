@@ -5,6 +5,7 @@ import numpy as np
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
+from autodist.nn.functional.batching import cut_like
 from autodist.nn.functional.precision import widened
 from autodist.ops.hints import TensorLike
 from autodist.ops.rules import floating
@@ -54,6 +55,7 @@ def pdist(input: TensorLike, p: float = 2.0) -> Tensor:
         raise ValueError(
             f"pdist: got shape {x.shape} and p={p}; give a matrix, and p of 0 or more."
         )
-    firsts, seconds = np.triu_indices(len(x), 1)
+    pairs = ops.to_tensor(np.stack(np.triu_indices(len(x), 1)), device=x.device)
+    firsts, seconds = ops.unstack(cut_like(pairs, 1, x, [0]))
     gaps = ops.take(x, firsts, 0) - ops.take(x, seconds, 0)
     return _rounded(ops.linalg.vector_norm(gaps, axis=1, ord=p), input)

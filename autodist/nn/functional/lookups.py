@@ -7,12 +7,14 @@ from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.batching import cut_like
 from autodist.nn.functional.precision import widened
+from autodist.ops.array.guards import required
 from autodist.ops.array.lookup import scatter_like
 from autodist.ops.array.scattering import Places, combined
 from autodist.ops.array.views import overwrite
 from autodist.ops.distributed.placing import laid_as
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn import embedding as table
+from autodist.ops.rules import WHOLE
 
 
 def _uses(ids: Tensor, weight: Tensor) -> Tensor:
@@ -113,6 +115,14 @@ def _pooled_rows(rows: Tensor, counted: Tensor, mode: str) -> Tensor:
     return totals if mode == "sum" else totals / ops.clip(ops.sum(counted, 1, dtype=rows.dtype), 1)
 
 
+def _checked_offsets(starts: Tensor, length: int) -> Tensor:
+    WHOLE.require("embedding_bag (offsets)", starts.dtype)
+    starts = cut_like(ops.astype(starts, "int64"), 0, starts, [])
+    ends = ops.pad(starts[1:], (0, 1), constant_values=length)
+    message = f"embedding_bag: offsets must start at 0, never fall, and not exceed {length}."
+    return required(starts, (starts <= ends) & (starts[:1] == 0), message=message)
+
+
 def _pooled_runs(rows: Tensor, counted: Tensor, starts: Tensor, count: int, mode: str) -> Tensor:
     """The result is cut as `starts` is, or else as the ids are."""
     model = starts if starts.process_mesh is not None else counted
@@ -122,8 +132,8 @@ def _pooled_runs(rows: Tensor, counted: Tensor, starts: Tensor, count: int, mode
     if not (count and len(rows)):
         return blank + ops.sum(rows[:0], 0)
     positions = cut_like(ops.arange(len(rows), device=rows.device), 0, counted, [0])
-    bags = ops.searchsorted(ops.astype(starts, "int64"), positions, "right") - 1
-    counted = ops.expand_dims(counted & (bags >= 0) & (bags < count), 1)
+    bags = ops.searchsorted(_checked_offsets(starts, len(rows)), positions, "right") - 1
+    counted = ops.expand_dims(counted & (bags < count), 1)
     places = Places([ops.clip(bags, 0, count - 1)], 0, (None,))
     if mode == "max":
         # Of equal maxima the first gets the gradient.
