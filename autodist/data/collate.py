@@ -1,12 +1,15 @@
 """Stacks items field by field, and walks the fields of a batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from autodist.core.tensor import Tensor, host_array
+
+_NUMBERS = {bool, int, float}
 
 
 class Listed(list[Any]):
@@ -71,7 +74,18 @@ def stacked(items: Sequence[Any], names: Sequence[Any], path: str = "") -> Any:
                     f"dataset[{name}]{path} has {fact}; {fix}."
                 )
 
-    first, keys = items[0], list(map(_keys, items))
+    first, types = items[0], set(map(type, items))
+    # The usual fields need no look at each item.
+    if len(types) == 1 and types <= _NUMBERS:
+        return host_array(list(items))
+    is_alike = types == {np.ndarray} and len({(x.shape, x.dtype) for x in items}) == 1
+    if is_alike and _holds_numbers(first):
+        return host_array(np.stack(items))
+    if types == {list} and len(set(map(len, items))) == 1:
+        inner = set(map(type, chain.from_iterable(items)))
+        if len(inner) == 1 and inner <= _NUMBERS:
+            return host_array(list(items))
+    keys = list(map(_keys, items))
     require_alike("fields", keys, "give every item the same ones")
     if keys[0] is not None:
         order = first if isinstance(first, Mapping) else keys[0]

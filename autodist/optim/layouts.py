@@ -17,24 +17,22 @@ def reduced_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradient of each parameter that has one, in the ranks' agreed order. From now on each
     lies as its `step_spec`, also one that `no_sync` left Partial."""
     about_to_use_gradients()
-    grads = {each: each._grad for each in in_agreed_order(params) if each._grad is not None}
+    grads = {each: grad for each in in_agreed_order(params) if (grad := each._grad) is not None}
     if any(grad._spec.hollow and not each._spec.hollow for each, grad in grads.items()):
         raise RuntimeError(
             "step: a plain parameter was used on a mesh that this rank is outside, so its "
             "gradient is not here; place it on that mesh, with shard_tensor or parallelize."
         )
-    reduced = laid_together("step", list(grads.values()), list(map(step_spec, grads)))
-    for each, grad in zip(grads, reduced):
-        each._as_leaf().grad = grad
-    return dict(zip(grads, reduced))
+    moving = [each for each, grad in grads.items() if grad._spec is not step_spec(each)]
+    reduced = laid_together("step", [grads[each] for each in moving], list(map(step_spec, moving)))
+    for each, grad in zip(moving, reduced):
+        each._as_leaf().grad = grads[each] = grad
+    return grads
 
 
 def set_weights(params: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     """Gives each parameter its new value, which may be wider or cut more finely than it is."""
-    weights = [
-        weight if weight.dtype == each.dtype else astype(weight, each.dtype)
-        for each, weight in zip(params, weights)
-    ]
-    for each, weight in zip(params, laid_together("step", weights, [p._spec for p in params])):
-        if weight is not each:
-            each._become(weight)
+    new = {each: weight for each, weight in zip(params, weights) if weight is not each}
+    narrowed = [astype(weight, each.dtype, copy=False) for each, weight in new.items()]
+    for each, weight in zip(new, laid_together("step", narrowed, [each._spec for each in new])):
+        each._become(weight)

@@ -9,12 +9,12 @@ import numpy as np
 from autodist.core.modes import enable_grad, no_grad
 from autodist.core.tensor import Tensor, host_array, in_agreed_order
 from autodist.ops import zeros_like
-from autodist.ops.distributed.placing import clone
+from autodist.ops.distributed.placing import clone, laid_as
 from autodist.optim.deciding import Space, Vector, deciders
 from autodist.optim.layouts import reduced_gradients, set_weights, step_spec
 from autodist.optim.line_search import Trial, strong_wolfe
 from autodist.optim.optimizer import Group, Params
-from autodist.optim.stepper import MASTER, Stepper, moved, widened
+from autodist.optim.stepper import MASTER, Stepper, has_master, master_of, moved, widened
 
 T = TypeVar("T")
 _VECTORS, _HISTORIES = ("d", "prev_flat_grad"), ("old_dirs", "old_stps")
@@ -128,7 +128,7 @@ class _Run:
     """One step: the closure, the place that has been reached, and the loss and gradient there."""
 
     def __init__(self, optimizer: LBFGS, closure: Callable[[], Any]) -> None:
-        self._optimizer, self._closure = optimizer, enable_grad()(closure)
+        self._closure = enable_grad()(closure)
         (self._group,) = optimizer.param_groups
         self._params = in_agreed_order(self._group["params"])
         if any(each.device == "meta" for each in self._params):
@@ -137,7 +137,7 @@ class _Run:
                 "another optimizer in a dry run."
             )
         self.first_loss, self._evaluations = self._closure(), 1
-        self._states = [optimizer._state_of(each, self._group) for each in self._params]
+        self._states = [optimizer._state_of(p, step_spec(p), _VECTORS) for p in self._params]
         ranks = deciders([*self._params, self.first_loss])
         self._space = Space("LBFGS.step", ranks, list(map(step_spec, self._params)))
         self._loss, self._grad = self._space.number(self.first_loss), self._gradient()
@@ -193,10 +193,10 @@ class _Run:
     def _advance(self, slope: float, reach: float, is_last: bool) -> None:
         """Moves the parameters along the direction."""
         memory, group = self._memory, self._group
-        origin = [
-            clone(widened(self._optimizer._weight_of(each, group, state)))
-            for each, state in zip(self._params, self._states)
-        ]
+        origin = []
+        for each, state in zip(self._params, self._states):
+            weight = clone(laid_as(each, step_spec(each)))
+            origin.append(master_of(weight, state) if has_master(each, group) else widened(weight))
 
         def attempt(step: float) -> Trial:
             self._move_to(_added(origin, step, memory.d))

@@ -9,7 +9,7 @@ from autodist.layout.dtypes import DType, accumulator
 from autodist.layout.spec import Spec
 from autodist.ops import astype, where, zeros_like
 from autodist.ops.distributed.placing import laid_as
-from autodist.optim.layouts import reduced_gradients, set_weights, step_spec
+from autodist.optim.layouts import reduced_gradients, set_weights
 from autodist.optim.optimizer import Group, Optimizer, Params
 
 Update: TypeAlias = tuple[Tensor, Tensor, dict[str, Any]]
@@ -55,14 +55,13 @@ class Stepper(Optimizer):
     def _step_group(self, group: Group) -> None:
         self._refuse_differentiable(group)
         grads, updates = reduced_gradients(group["params"]), []
+        moments, has_masters = self._moments(group), group.get("master_weights")
+        factor = -self._grad_factor if group.get("maximize") else self._grad_factor
         for each, grad in grads.items():
-            state = self._state_of(each, group)
-            weight = self._weight_of(each, group, state)
-            if weight.dtype != grad.dtype:
-                grad = astype(grad, weight.dtype)
-            if self._grad_factor != 1:
-                grad = grad * self._grad_factor
-            updates.append((weight, -grad if group.get("maximize") else grad, state))
+            state, weight = self._state_of(each, grad._spec, moments), laid_as(each, grad._spec)
+            if has_masters and has_master(each, group):
+                weight, grad = master_of(weight, state), widened(grad)
+            updates.append((weight, grad if factor == 1 else factor * grad, state))
         self._update(group, updates)
         set_weights(list(grads), [weight for weight, _, _ in updates])
 
@@ -89,28 +88,16 @@ class Stepper(Optimizer):
     def _kept(self, param: Tensor, group: Group) -> Sequence[str]:
         return [*self._moments(group), *[MASTER] * has_master(param, group)]
 
-    def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:
-        """The parameter's state, made on first use, and moved if the parameter has changed."""
-        state, spec = self.state[param], step_spec(param)
+    def _state_of(self, param: Tensor, spec: Spec, moments: Sequence[str]) -> dict[str, Any]:
+        """The parameter's state, made on first use, and moved to lie as `spec` if it does not."""
+        state = self.state[param]
         state.setdefault("step", 0)
-        if (dtype := accumulator(spec.dtype)) != spec.dtype:
-            spec = spec.but(dtype=dtype)
-        for name in self._kept(param, group):
-            if name not in state:
-                state[name] = zeros_like(Tensor(None, spec, 0))
-            elif state[name]._spec is not spec:
-                state[name] = moved(state[name], spec)
+        for name in moments:
+            own = state.get(name)
+            if own is None or own._spec is not spec:
+                wide = spec.but(dtype=accumulator(spec.dtype))
+                state[name] = zeros_like(Tensor(None, wide, 0)) if own is None else moved(own, wide)
         return state
-
-    def _weight_of(self, param: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
-        """The value that a step changes: the parameter as its gradient lies, or its master copy."""
-        weight = laid_as(param, step_spec(param))
-        if not has_master(param, group):
-            return weight
-        # An element that the copy no longer rounds to has been loaded, clamped or set since.
-        is_current = astype(state[MASTER], weight.dtype) == weight
-        state[MASTER] = where(is_current, state[MASTER], widened(weight))
-        return state[MASTER]
 
     def _check(self, group: Group) -> None:
         name = type(self).__name__
@@ -129,6 +116,12 @@ class Stepper(Optimizer):
                 f"{type(self).__name__}: differentiable=True is not supported, since a step is "
                 "never taped; write the update in ops, on grad(..., create_graph=True)."
             )
+
+    def _loaded_group(self, group: Group, saved: Mapping[str, Any]) -> Group:
+        loaded = super()._loaded_group(group, saved)
+        if not isinstance(loaded["lr"], Tensor | int):  # such as one of PyTorch's tensors
+            loaded["lr"] = float(loaded["lr"])
+        return loaded
 
     def _loaded_entry(
         self, what: str, param: Tensor, group: Group, entry: Mapping[str, Any]
@@ -161,6 +154,17 @@ class Stepper(Optimizer):
 
 def has_master(param: Tensor, group: Group) -> bool:
     return bool(group.get("master_weights")) and accumulator(param.dtype) != param.dtype
+
+
+def master_of(weight: Tensor, state: dict[str, Any]) -> Tensor:
+    """The float32 copy of a weight, which is kept in its state and lies as it does."""
+    master = widened(weight)
+    if MASTER in state:
+        kept = moved(state[MASTER], master._spec)
+        # An element that the copy no longer rounds to has been loaded, clamped or set since.
+        master = where(astype(kept, weight.dtype) == weight, kept, master)
+    state[MASTER] = master
+    return master
 
 
 def widened(x: Tensor) -> Tensor:

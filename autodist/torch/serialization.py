@@ -18,6 +18,7 @@ from autodist.core.tensor import Tensor
 from autodist.layout.dtypes import DType, as_dtype
 from autodist.nn import Module, Parameter
 from autodist.ops import to_tensor
+from autodist.optim.snapshots import Snapshot
 from autodist.spellings.facts import Device, Size
 from autodist.spellings.options import device_name
 
@@ -125,6 +126,8 @@ class _Writer(pickle._Pickler):
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         if isinstance(obj, np.dtype) and obj.name in _DTYPES and not self._in_array:
             obj = _Named("torch", obj.name)
+        elif isinstance(obj, Snapshot):
+            obj = dict(obj)
         if isinstance(obj, _Named):
             self.write(pickle.GLOBAL + f"{obj.module}\n{obj.name}\n".encode())  # type: ignore[attr-defined]
             return

@@ -78,3 +78,18 @@ def test_a_failed_save_keeps_the_old_file_and_bad_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match="truncated"):
         ours.load(path)
+
+
+@pytest.mark.parametrize("library", [ours, torch])
+def test_an_optimizer_goes_on_from_a_file_in_either_library(library, tmp_path):
+    def stepped(library, w, optimizer, grad):
+        w.grad = library.full((2,), grad)
+        optimizer.step()
+        return w.tolist()
+
+    w = ad.nn.Parameter(ad.ones(2))
+    stepped(ours, w, first := ad.optim.AdamW([w], lr=0.1), 3.0)
+    ours.save([w, first.state_dict()], tmp_path / "run.pt")
+    loaded, state = library.load(tmp_path / "run.pt")
+    (second := library.optim.AdamW([loaded])).load_state_dict(state)
+    assert stepped(library, loaded, second, -1.0) == pytest.approx(stepped(ours, w, first, -1.0))

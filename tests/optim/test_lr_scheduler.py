@@ -143,3 +143,19 @@ def test_a_chain_starts_afresh_inside_a_sequence():
     chain = s.ChainedScheduler([s.ConstantLR(o, 0.5, 2), s.ExponentialLR(o, 0.1)])
     both = s.SequentialLR(o, [s.ConstantLR(o, 0.25), chain], [1])
     np.testing.assert_allclose(np.ravel(rates(o, [both], 4, False)), [0.25, 0.5, 0.05, 0.01])
+
+
+def test_a_schedule_written_for_pytorch_runs_and_resumes():
+    class Harmonic(ad.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer, verbose=False):
+            self.verbose = verbose
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [base / self._step_count for base in self.base_lrs]
+
+    old, new = (Harmonic(ad.optim.SGD([ad.nn.Parameter([1.0])], lr=6)) for _ in range(2))
+    old.step()
+    new.load_state_dict(old.state_dict())
+    new.step()
+    assert (old.get_last_lr(), new.get_last_lr()) == ([3], [2])

@@ -64,7 +64,7 @@ class LRScheduler:
 
     def _translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """A state under this class's keys, from which PyTorch's may differ."""
-        ignored = {*_PYTORCH_BOOKKEEPING, *self._unsaved}
+        ignored = {*_PYTORCH_BOOKKEEPING, *self._unsaved} - set(LRScheduler.state_dict(self))
         return {key: value for key, value in state_dict.items() if key not in ignored}
 
     def _get_closed_form_lr(self) -> list[float]:
