@@ -52,6 +52,12 @@ def _segmented(buffer: Buffer, counts: Sequence[int]) -> Any:
     return [buffer, (counts, list(accumulate(counts[:-1], initial=0))), MPI.BYTE]
 
 
+def _allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 class MpiTransport(Transport):
     """Uses communicators of its own, so that a user's mpi4py calls never meet its messages."""
 
@@ -61,6 +67,7 @@ class MpiTransport(Transport):
         self.rank, self.size = self._data.Get_rank(), self._data.Get_size()
         node = self._data.Split_type(MPI.COMM_TYPE_SHARED)
         self.node_rank, self.node_size = node.Get_rank(), node.Get_size()
+        self._crowded = self.node_size > len(set().union(*node.allgather(_allowed_cores())))
         node.Free()
         agree_on_device_buffers(self._control)
         self._groups: dict[tuple[int, ...], MpiCollectives | None] = {}
@@ -76,10 +83,11 @@ class MpiTransport(Transport):
         return MPI.Request.Testall(requests)
 
     def idle(self, rounds: int, waited: float) -> bool:
-        # More ranks than cores is normal, so a waiting rank always gives up its core.
-        if waited < _YIELD_SECONDS:
+        # A yield reaches only processes of the same session, and launchers give each rank its own.
+        # So where there are more ranks than cores, a waiting rank sleeps.
+        if waited < _YIELD_SECONDS and not self._crowded:
             os.sched_yield()
-        elif rounds % 32 == 0:
+        elif waited < _YIELD_SECONDS or rounds % 32 == 0:
             time.sleep(min(waited / 100, 0.005))
         return waited > _PATIENCE_SECONDS
 

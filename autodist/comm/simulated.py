@@ -33,7 +33,10 @@ class SimulatedWorld:
         """The ranks that have something new to look at, in the order in which they run."""
         self.stalled = False
         self._alive = set(range(size))
-        self._turns = [threading.Semaphore(0) for _ in range(size)]
+        self._turns = [threading.Lock() for _ in range(size)]
+        """A rank waits on its own lock, which is released to give it a turn."""
+        for turn in self._turns:
+            turn.acquire()
 
     def run(self, main: Callable[[Transport], None]) -> None:
         """Runs `main` as every rank, and raises the first error that any of them met."""
