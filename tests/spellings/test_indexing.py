@@ -119,6 +119,12 @@ def test_the_gradient_of_a_few_rows_of_a_large_table_travels_as_rows():
     ad.testing.simulate(main, 2)
 
 
+def with_a_diagonal_scaled(t, x):
+    y = x.sin()
+    y.diagonal(-1, 2, 0).mul_(3)
+    return y
+
+
 TIED = np.array([[2.0, 0, 2, 5, 0, -1, 2], [0, 3, 3, 1, 0, 4, 4]])
 SLOTS = np.array([[0, 1, 0, 2, 1, 2, 0], [1, 1, 0, 0, 2, 2, 2]])
 WITH_NAN = np.array([[3.0, np.nan, 1, 2, np.nan], [4, 1, 3, 2, 0], [np.nan] * 5])
@@ -136,6 +142,7 @@ CORNERS = {
     "counts given": (lambda t, x, i: x.repeat_interleave(i[0], 1, output_size=6), TIED, SLOTS),
     "counts alone": (lambda t, i: t.repeat_interleave(i[1]), SLOTS),
     "fill_diagonal_": (lambda t, x: x.reshape(7, 2).clone().fill_diagonal_(7, wrap=True), TIED),
+    "write into a diagonal": (with_a_diagonal_scaled, X),
     "labels": (lambda t, x: t.einsum(x, [..., 30], x, [1, 30], [1, ...]), TIED),
     "vander": (lambda t, x: t.vander(x[0].detach(), 3), TIED),
     "cdist": (lambda t, x: t.cdist(x.reshape(-1, 2)[:30], x.reshape(-1, 2)[30:]), X),

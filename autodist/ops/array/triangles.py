@@ -10,7 +10,7 @@ from autodist.ops.array.elementwise import where as choose
 from autodist.ops.array.lookup import gather
 from autodist.ops.array.shape import expand_dims
 from autodist.ops.array.slicing import put_ranges, take_ranges
-from autodist.ops.array.views import as_view
+from autodist.ops.array.views import Lens, as_view
 from autodist.ops.hints import DTypeLike, TensorLike, Where
 from autodist.ops.rules import checked_int, elementwise
 
@@ -73,14 +73,18 @@ def eye(
 
 
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
-    """The `offset`-th diagonal of each matrix."""
+    """The `offset`-th diagonal of each matrix. A write into it reaches `x`."""
     x, offset = as_matrices("diagonal", x), checked_int("diagonal", "offset", offset)
+    return as_view(_diagonal(x, offset), x, _DIAGONAL, offset)
+
+
+def _diagonal(x: Tensor, offset: int) -> Tensor:
     rows, columns = range(x.shape[-2])[max(-offset, 0) :], range(x.shape[-1])[max(offset, 0) :]
     count = min(len(rows), len(columns))
     if (count, count) != x.shape[-2:]:
         x = take_ranges(x, ranges=(*map(range, x.shape[:-2]), rows[:count], columns[:count]))
     pattern = (None, 0) if x._spec.layout.dims[-1] and not x._spec.layout.dims[-2] else (0, None)
-    return as_view(gather(x, arange(count, device=x.device), axis=x.ndim - 2, pattern=pattern))
+    return gather(x, arange(count, device=x.device), axis=x.ndim - 2, pattern=pattern)
 
 
 def on_diagonal(values: Tensor, rows: int, columns: int, offset: int, rest: Any) -> Tensor:
@@ -103,3 +107,6 @@ def with_diagonal(x: Tensor, values: Tensor, offset: int) -> Tensor:
             f"expected {(*batch, count)}."
         )
     return on_diagonal(values, rows, columns, offset, x)
+
+
+_DIAGONAL = Lens(_diagonal, with_diagonal)
