@@ -60,7 +60,7 @@ def propagate(
 def going_backward(create_graph: bool = False) -> setting:
     """The modes in which VJPs and hooks run."""
     return setting(
-        grad_enabled=create_graph, autocast=None, rows_before=0, rows=0, mean=None, in_backward=True
+        grad_enabled=create_graph, autocast=None, excerpt=None, mean=None, in_backward=True
     )
 
 

@@ -30,7 +30,7 @@ class Modes(NamedTuple):
         interpreters: What gives ops their meaning, innermost last; see `core.interpreters`.
         autocast: The dtype in which matrix products run.
         lowered: What `autocast` takes in place of casting a tensor, by its `lowering_key`.
-        rows_before, rows: Where the running microbatch lies in its batch; 0 rows outside one.
+        excerpt: In a microbatch, from a draw's shape to its `rng.Excerpt` of the batch's draw.
         mean: What takes a loss's mean over its targets, in place of dividing by their count.
         compares_replicas: Off in `gradcheck`, which reports a wrong gradient better than the guard.
         marks_content: Whether host data is known by its content even with the guard off.
@@ -48,8 +48,7 @@ class Modes(NamedTuple):
     in_backward: bool = False
     autocast: Any = None
     lowered: Mapping[Any, Any] = {}
-    rows_before: int = 0
-    rows: int = 0
+    excerpt: Callable[[Any], Any] | None = None
     mean: Callable[[Any, Any], Any] | None = None
     compares_replicas: bool = True
     marks_content: bool = False

@@ -32,8 +32,9 @@ class Interpreter:
         return register
 
     def op(self, op: Any, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        """What `op(*operands, **attrs)` gives."""
-        raise NotImplementedError
+        """What `op(*operands, **attrs)` gives. By default, what it would without this one."""
+        with self.beneath():
+            return op(*operands, **attrs)
 
     def pushed(self, **modes: Any) -> setting:
         """A block in which this interpreter is the innermost."""

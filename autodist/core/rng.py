@@ -2,10 +2,12 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from autodist.comm.site import user_depth
 from autodist.core.context import Stream, current
 from autodist.core.interpreters import primitive
 from autodist.layout.split import Shape
@@ -51,13 +53,34 @@ def next_key() -> int:
     return _mix(_mix(seed) + (draws + 1) * _GOLDEN)
 
 
+class Excerpt(NamedTuple):
+    """A microbatch's part of the whole batch's draw: along `dim`, from `start`, of `length`."""
+
+    dim: int
+    start: int
+    length: int
+
+
+def strided_excerpt(shape: Shape) -> Excerpt | None:
+    """After `next_key`, this draw's excerpt if its elements do not follow each other."""
+    locate = current().modes.excerpt
+    excerpt = locate and locate(shape)
+    return excerpt if excerpt and math.prod(shape[: excerpt.dim]) > 1 else None
+
+
 @primitive
 def elements_before(shape: Shape) -> int:
-    """How far into the whole batch's draw a microbatch of this shape begins."""
-    modes = current().modes
-    if not (modes.rows and shape) or shape[0] % modes.rows:
-        return 0  # dim 0 is neither the batch nor a multiple of it
-    return modes.rows_before * math.prod(shape) // modes.rows
+    """After `next_key`, how far into the whole batch's draw that of this microbatch begins."""
+    locate = current().modes.excerpt
+    if locate is None or (excerpt := locate(shape)) is None or not shape[excerpt.dim]:
+        return 0
+    if strided_excerpt(shape):
+        warnings.warn(
+            f"Pipeline: the batch is dim {excerpt.dim} of a draw of shape {shape}, in a captured "
+            "function or in attention, so it is not the unpipelined one; put the batch first.",
+            stacklevel=user_depth(),
+        )
+    return excerpt.start * math.prod(shape) // shape[excerpt.dim]
 
 
 def _mix(value: int) -> int:

@@ -1,7 +1,7 @@
 """Pipeline parallelism: stages on meshes of their own, fed in microbatches."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -20,8 +20,11 @@ from autodist.nn import Module
 from autodist.nn.parameter import place
 from autodist.ops.distributed.placing import move_to
 from autodist.parallel.handover import Crew, absent, moved, packed
+from autodist.parallel.microbatch_draws import Shapes
 from autodist.parallel.pipeline_step import PipelineStep, Stage, foreign
 from autodist.parallel.specs import onto
+
+_SIGNATURES = 256
 
 
 class Pipeline:
@@ -115,6 +118,7 @@ class Pipeline:
             self._loss_fn,
             _as_tensors(inputs),
             _as_tensors(targets),
+            self._known_draws,
         )
         loss = self._shared(step.run(1 if mixing else self._microbatches, self._schedule))
         if mixing and self._microbatches > 1:
@@ -124,6 +128,13 @@ class Pipeline:
                 stacklevel=user_depth(),
             )
         return loss
+
+    def _known_draws(self, signature: Hashable) -> Shapes:
+        """The shapes of the whole batch's draws, as far as earlier steps have found them."""
+        known = vars(self).setdefault("_draws", {})
+        if signature not in known and len(known) >= _SIGNATURES:
+            del known[next(iter(known))]
+        return known.setdefault(signature, {})
 
     def _shared(self, x: Tensor) -> Tensor:
         return move_to(x, x._spec.but(mesh=self._everyone, layout=None))

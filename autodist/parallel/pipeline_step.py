@@ -5,7 +5,7 @@ hooks see the whole batch's, and a loss may be divided by a count that only the 
 completes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from autodist.ops.distributed.placing import clone, laid_as, move_to, untaped
 from autodist.parallel.borrowing import Slot, StandingIn, slots_of
 from autodist.parallel.gathering import Unit
 from autodist.parallel.handover import Crew, Parcel, absent, moved, packed
+from autodist.parallel.microbatch_draws import Shapes, WholeDraws
 from autodist.parallel.microbatch_loss import MicrobatchLoss
 from autodist.parallel.schedule import global_order
 from autodist.parallel.specs import onto
@@ -76,6 +77,7 @@ class PipelineStep:
         loss_fn: Callable[..., Any],
         inputs: Any,
         targets: Any,
+        known_draws: Callable[[Hashable], Shapes],
     ) -> None:
         self._crew, self._rows = crew, _batch_length(tensors_in([inputs, targets]))
         self._loans: dict[tuple[int, ProcessMesh], tuple[Tensor, Tensor]] = {}
@@ -92,6 +94,12 @@ class PipelineStep:
         tensors += [copy for _, copy in self._loans.values()]
         self._leaves = list(dict.fromkeys(x._node for x in tensors if x._node and x._spec.mesh))
         self._loss = MicrobatchLoss(loss_fn, self._targets, self._rows)
+        given = tuple(x._spec for x in tensors_in([self._inputs, self._targets]))
+        modes = tuple(each.training for module, _ in stages for each in module.modules())
+        whole = partial(_run_whole, self._stages, loss_fn, self._inputs, self._targets)
+        self._draws = WholeDraws(whole, self._rows, known_draws((given, modes)))
+        for x in (*tensors, *(x for module, _ in stages for x in module.buffers())):
+            _ = x._data  # a lazy one must be made as this rank's part, and not in `_run_whole`
         self._start, self._end = stream_position(), None
         self._totals: dict[Node, Contributions] = {}
         self._received: dict[tuple[int, int], tuple[Parcel, list[Tensor]]] = {}
@@ -128,7 +136,8 @@ class PipelineStep:
             parcel, leaves = self._received[at, microbatch]
             values, position = unflatten(parcel.tree, map(clone, leaves)), parcel.position
         rewind_stream(position)
-        with setting(rows_before=rows.start, rows=len(rows)), self._loss.watching(at, len(rows)):
+        excerpt = partial(self._draws.excerpt, rows) if self._count > 1 else None
+        with setting(excerpt=excerpt), self._loss.watching(at, len(rows)):
             if at < len(self._stages) - 1:
                 self._outputs[at, microbatch] = packed(stage.run(values), stage.mesh)
                 return
@@ -206,6 +215,14 @@ class PipelineStep:
                 seeds += [(node, x if factor == 1 else x * factor) for x in totals.pop(leaf, ())]
         accumulate(seeds, retain=False)
         return absent([spec])[0] if loss is None else loss
+
+
+def _run_whole(
+    stages: Sequence[Stage], loss_fn: Callable[..., Any], values: Any, targets: Any
+) -> None:
+    for stage in stages:
+        values = stage.run(mapped(clone, mapped(partial(moved, mesh=stage.mesh), values)))
+    loss_fn(values, targets)
 
 
 def _batch_length(tensors: Sequence[Tensor]) -> int:

@@ -121,8 +121,7 @@ class _Lazy(Interpreter):
             and not any(map(needs_gradient, tensors))
         )
         if not defers:
-            with self.beneath():
-                return op(*operands, **attrs)
+            return super().op(op, operands, attrs)
         hollow = attrs if target is None else {**attrs, "spec": target.but(hollow=True)}
         with setting(interpreters=()):
             blank = op(*map(_hollowed, operands), **hollow)

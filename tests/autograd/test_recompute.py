@@ -9,6 +9,7 @@ import pytest
 import autodist as ad
 from autodist import nn
 from autodist.core.context import current, setting
+from autodist.core.rng import Excerpt
 from autodist.nn import functional as F
 from tests.support.layouts import parse
 
@@ -40,7 +41,9 @@ def step(call, mesh, **state):
     return [*grads, ad.rand((3,)).numpy()], comm.get_total_counts()
 
 
-@pytest.mark.parametrize("state", [{}, {"rows_before": 4}, {"autocast": ad.bfloat16}])
+@pytest.mark.parametrize(
+    "state", [{}, {"excerpt": lambda shape: Excerpt(0, 4, 99)}, {"autocast": ad.bfloat16}]
+)
 def test_gradients_and_later_draws_are_bitwise_those_of_the_direct_call(state):
     def main():
         mesh = ad.init_mesh(dp=3, tp=2)

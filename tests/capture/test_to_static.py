@@ -13,6 +13,7 @@ import pytest
 import autodist as ad
 from autodist import Partial, Replicate, Shard, nn
 from autodist.core.context import current, setting
+from autodist.core.rng import Excerpt
 from autodist.nn import functional as F
 from autodist.transforms.capture.static import MAX_PROGRAMS
 from tests.capture.comparing import assert_same, check
@@ -227,7 +228,7 @@ def test_random_draws_follow_the_stream():
     static, x = ad.to_static(fn), leaf(4, 50)
     static.program(x)
     for rows_before in (0, 4):
-        with setting(rows_before=rows_before, rows=4):
+        with setting(excerpt=lambda shape, start=rows_before: Excerpt(0, start, 8)):
             check(fn, static, x)
     first, second = static(x), static(x)
     assert first[0].tolist() != second[0].tolist() and first[1].tolist() == second[1].tolist()

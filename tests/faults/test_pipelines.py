@@ -137,6 +137,30 @@ def test_a_dim_0_of_1_goes_whole_to_each_microbatch():
     compare([lambda w, x, mask, scale: w * x * mask * scale], (), mean, inputs, None)
 
 
+ROWS = np.arange(1.0, 25).reshape(12, 2)
+DRAWS = {
+    "on a weight": lambda w, x: x * F.dropout(w * ad.ones((12, 2)), 0.5).mean(axis=0),
+    "one for all rows": lambda w, x: w * x * ad.rand(2),
+    "with time first": lambda w, x: F.dropout(w * x.T, 0.5).T * ad.randn((2, len(x))).T,
+    "rows merged with a dim": lambda w, x: F.dropout(w * x.reshape(-1), 0.5).reshape(-1, 2),
+    "recomputed": lambda w, x: ad.recompute(lambda x: F.dropout(w * x.T, 0.5).T, x),
+    "captured": ad.to_static(lambda w, x: F.dropout(w * x, 0.5) * ad.rand(2)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_is_the_unpipelined_one_wherever_its_batch_dim_is(name):
+    def loss_fn(y, _):
+        return (y * ad.rand(2)).mean()
+
+    assert compare([DRAWS[name]], [DRAWS[name]], loss_fn, ROWS, None, ranks=4) != 0
+
+
+def test_a_captured_draw_with_time_first_warns():
+    with pytest.warns(UserWarning, match="put the batch first"), pytest.raises(AssertionError):
+        compare([ad.to_static(DRAWS["with time first"])], (), mean, ROWS, None)
+
+
 def test_a_parameters_hook_sees_the_whole_batchs_gradient():
     compare((), (), mean, VALUES, None, ranks=4, hook=ad.tanh)
 

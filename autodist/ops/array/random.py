@@ -8,10 +8,14 @@ from autodist.backend import threefry
 from autodist.backend.base import Array, Frame
 from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample
-from autodist.core.rng import elements_before, next_key
+from autodist.core.rng import Excerpt, elements_before, next_key, strided_excerpt
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
-from autodist.ops.array.creation import create, source
+from autodist.layout.split import Shape
+from autodist.ops.array.creation import create, full_as, source
+from autodist.ops.array.elementwise import astype
+from autodist.ops.array.slicing import slice_along
+from autodist.ops.distributed.placing import untaped
 from autodist.ops.hints import DTypeLike, ShapeLike, TensorLike, Where
 from autodist.ops.rules import checked_shape, elementwise, floating
 
@@ -41,7 +45,21 @@ _randint = source("randint", "key skip low high", _randint_kernel)
 
 def _draw(op: Op, shape: Any, dtype: Any, where: Where, *bounds: int) -> Tensor:
     shape = checked_shape(op.name, shape)
-    return create(op, [next_key(), elements_before(shape), *bounds], shape, dtype, **where)
+    key = next_key()
+    if (excerpt := strided_excerpt(shape)) is None:
+        return create(op, [key, elements_before(shape), *bounds], shape, dtype, **where)
+    whole = create(op, [key, 0, *bounds], _whole(shape, excerpt), dtype, **where)
+    part = _part(untaped(whole), shape, excerpt)
+    part.requires_grad = whole.requires_grad
+    return part
+
+
+def _whole(shape: Shape, excerpt: Excerpt) -> Shape:
+    return (*shape[: excerpt.dim], excerpt.length, *shape[excerpt.dim + 1 :])
+
+
+def _part(whole: Tensor, shape: Shape, excerpt: Excerpt) -> Tensor:
+    return slice_along(whole, excerpt.dim, range(excerpt.start, excerpt.start + shape[excerpt.dim]))
 
 
 def _real(name: str, dtype: Any) -> dtypes.DType:
@@ -100,4 +118,10 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     x, p = as_tensor(input), checked_probability("dropout", p)
     if not training or p == 0:
         return x
-    return keyed_dropout(x, p, next_key(), elements_before(x.shape))
+    key = next_key()
+    if (excerpt := strided_excerpt(x.shape)) is None:
+        return keyed_dropout(x, p, key, elements_before(x.shape))
+    dtype = floating(x.dtype)[0]
+    spec = x._spec.reduced.but(shape=_whole(x.shape, excerpt), dtype=dtypes.accumulator(dtype))
+    factors = keyed_dropout(full_as(1.0, spec=spec), p, key, 0)
+    return astype(x * _part(factors, x.shape, excerpt), dtype, copy=False)

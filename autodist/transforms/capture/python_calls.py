@@ -16,7 +16,6 @@ from autodist.autograd.function import Function, applied
 from autodist.autograd.mapping import run_on_parts
 from autodist.backend import backend_for
 from autodist.core.context import Context, Modes, acting_as, current, setting
-from autodist.core.dispatch import Op
 from autodist.core.interpreters import Interpreter
 from autodist.core.journal import leaving_no_trace
 from autodist.core.tensor import Tensor, needs_gradient
@@ -79,10 +78,6 @@ class _Rehearsal(Interpreter):
         self._call, self._inputs, self._offers = call, inputs, offers
         self._taping = current().modes.grad_enabled
         self._numbers, self._last = itertools.count(), -1
-
-    def op(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        with self.beneath():
-            return op(*operands, **attrs)
 
     def outcome(self, rank: int) -> Outcome:
         context = Context(rank, current().size)

@@ -40,6 +40,8 @@ from autodist.transforms.capture.symbols import (
 from autodist.transforms.recompute import recompute
 
 _LOCAL_OPS = ("to_local", "from_local")
+_OF_THE_CALLER = ("excerpt", "lowered", "on_save", "once")
+"""The modes that hold for one call alone, and so have no place in a program."""
 _IN_PLACE = (
     "to_static: a tensor that needs a gradient and comes from outside the function was changed in "
     "place; keep updates, such as an optimizer's step, outside."
@@ -263,8 +265,7 @@ def trace(
     body = tracer.regions[0]
     body.arguments = list(arguments)
     try:
-        # What the enclosing code keeps for its own ops has no place in a program.
-        apart = {name: Modes._field_defaults[name] for name in ("lowered", "on_save", "once")}
+        apart = {name: Modes._field_defaults[name] for name in _OF_THE_CALLER}
         with tracer.pushed(on_write=(tracer.before_write,), **apart):
             outputs, views, changes = _run(tracer, fn, inputs)
             if tracer.written:
