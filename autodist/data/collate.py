@@ -1,6 +1,8 @@
 """Stacks items field by field, and walks the fields of a batch."""
 
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -19,7 +21,7 @@ class Listed(list[Any]):
 def map_fields(fn: Callable[[Any], Any], batch: Any) -> Any:
     """The same tuples, lists and dicts, with `fn` of each field in them."""
     if isinstance(batch, Mapping):
-        return {key: map_fields(fn, field) for key, field in batch.items()}
+        return keyed_like(batch, {key: map_fields(fn, field) for key, field in batch.items()})
     if isinstance(batch, list | tuple) and not isinstance(batch, Listed):
         return like(batch, [map_fields(fn, field) for field in batch])
     return fn(batch)
@@ -39,10 +41,20 @@ def like(sequence: Any, fields: list[Any]) -> Any:
     return tuple(fields) if isinstance(sequence, tuple) else fields
 
 
+def keyed_like(mapping: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:
+    """`fields` in a dict of the class of `mapping`, whose methods a user may count on."""
+    if type(mapping) is dict or not isinstance(mapping, dict | UserDict):
+        return fields
+    twin = copy(mapping)
+    for key, field in fields.items():
+        twin[key] = field
+    return twin
+
+
 def as_fields(batch: Any) -> Any:
     """What a user's `collate_fn` returned, with arrays for all that can be one but lone numbers."""
     if isinstance(batch, Mapping):
-        return {key: as_fields(field) for key, field in batch.items()}
+        return keyed_like(batch, {key: as_fields(field) for key, field in batch.items()})
     if isinstance(batch, list) and _contents(batch) == {"number"}:
         try:
             return host_array(batch)

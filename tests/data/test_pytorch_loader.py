@@ -1,6 +1,6 @@
 """`autodist.torch.utils.data` against PyTorch's."""
 
-from collections import Counter, namedtuple
+from collections import Counter, UserDict, namedtuple
 from itertools import islice
 
 import numpy as np
@@ -19,8 +19,8 @@ def described(batch):
     """A batch of either library as plain values, with its containers' kinds and its dtypes."""
     if isinstance(batch, ad.Tensor | torch.Tensor):
         return str(batch.dtype).removeprefix("torch."), batch.tolist()
-    if isinstance(batch, dict):
-        return {key: described(field) for key, field in batch.items()}
+    if isinstance(batch, dict | UserDict):
+        return type(batch), {key: described(field) for key, field in batch.items()}
     if isinstance(batch, list | tuple):
         return type(batch).__name__, [described(field) for field in batch]
     return (type(batch).__name__, batch.tolist()) if isinstance(batch, np.ndarray) else batch
@@ -43,6 +43,7 @@ def loaders(library, **where):
         (pairs, {"batch_size": 2, "sampler": [5, 5, 1]}),
         ({"a": 1, "b": 2}, {"batch_sampler": [["b"], ["a", "b"]]}),
         (X, {"batch_size": None}),
+        ([UserDict(x=x) for x in X], {"batch_size": 4}),
         (
             X,
             {

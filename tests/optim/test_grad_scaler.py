@@ -59,6 +59,19 @@ def test_a_captured_function_reads_the_present_scale():
     assert scaled(ad.ones(1)).item() == 16
 
 
+def test_a_scaled_loss_in_a_pipeline_is_still_the_whole_batchs_mean():
+    def main():
+        model, scaler = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), GradScaler(init_scale=8.0)
+        x, y = ad.randn((4, 3)), ad.to_tensor([0, 1, 0, -100])
+        expected = 8 * nn.functional.cross_entropy(model(x), y).item()
+        loss_fn = lambda out, y: scaler.scale(nn.functional.cross_entropy(out, y))  # noqa: E731
+        meshes = [ad.ProcessMesh([0]), ad.ProcessMesh([1])]
+        pipeline = ad.parallel.Pipeline(list(model), meshes, loss_fn, microbatches=2)
+        assert pipeline.step(x, y).item() == pytest.approx(expected)
+
+    ad.testing.simulate(main, 2)
+
+
 def test_calls_out_of_turn_are_refused():
     w, scaler = nn.Parameter([1.0]), GradScaler()
     optimizer = SGD([w])

@@ -6,7 +6,6 @@ from typing import Self
 
 from autodist.backend import current_accelerator
 from autodist.core import modes
-from autodist.core.context import current
 from autodist.layout.dtypes import DType, as_dtype, bfloat16, float16, float32
 from autodist.ops.hints import DTypeLike
 from autodist.optim import GradScaler
@@ -60,10 +59,10 @@ class autocast(ContextDecorator):
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:
     """Whether this rank is inside `autocast`, which holds for all devices."""
-    return current().modes.autocast is not None
+    return modes.autocast_dtype() is not None
 
 
 def get_autocast_dtype(device_type: str) -> DType:
     """The dtype of the `autocast` in force, or else the device's default one."""
-    dtype = current().modes.autocast
+    dtype = modes.autocast_dtype()
     return _DEFAULT_DTYPES[device_type] if dtype is None else dtype

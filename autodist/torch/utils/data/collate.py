@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodist.core.tensor import Tensor
-from autodist.data.collate import like
+from autodist.data.collate import keyed_like, like
 from autodist.ops import stack, to_tensor
 
 
@@ -20,7 +20,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, Mapping):
-        return {key: default_collate([item[key] for item in batch]) for key in first}
+        return keyed_like(first, {k: default_collate([item[k] for item in batch]) for k in first})
     if isinstance(first, Sequence):
         _require_alike("lengths", [len(item) for item in batch])
         fields = [default_collate(values) for values in zip(*batch)]
@@ -39,7 +39,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 def default_convert(data: Any) -> Any:
     """The same item, with a tensor for each array in it."""
     if isinstance(data, Mapping):
-        return {key: default_convert(value) for key, value in data.items()}
+        return keyed_like(data, {key: default_convert(value) for key, value in data.items()})
     if isinstance(data, list | tuple):
         fields = [default_convert(value) for value in data]
         return like(data, fields) if hasattr(data, "_make") else fields
