@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from numpy.exceptions import AxisError
+
 from autodist.core.dispatch import Op
 from autodist.core.op import Draw, Sample, same_dtype
 from autodist.core.tensor import Tensor
@@ -196,7 +198,8 @@ def checked_axis(name: str, axis: Any, shape: Shape, extra: int = 0) -> int:
         raise TypeError(f"{name}: axis is {axis!r}; give an integer.") from None
     if not -ndim <= axis < ndim:
         fix = f"axes run from {-ndim} to {ndim - 1}" if ndim else "it has no axes"
-        raise ValueError(f"{name}: axis {axis} does not fit a tensor of shape {shape}; {fix}.")
+        # It is both a ValueError and, as the array API asks, an IndexError.
+        raise AxisError(f"{name}: axis {axis} does not fit a tensor of shape {shape}; {fix}.")
     return axis % ndim
 
 

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from autodist.core.tensor import Tensor
-from autodist.ops.array.views import write
+from autodist.ops.array.views import rebind, write
 from autodist.ops.hints import spell_out_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -89,8 +89,10 @@ def _written(name: str, target: Any, result: Any) -> Any:
     if not isinstance(result, Tensor):
         return tuple(_written(name, *pair) for pair in zip(target, result, strict=True))
     if target.shape != result.shape:
+        if not target.size:
+            return rebind(target, result.astype(target.dtype))
         raise NotImplementedError(
-            f"{name}: out has shape {target.shape} and the result {result.shape}; tensors are not "
-            "resized, so give one of the result's shape, or use the returned tensor."
+            f"{name}: out has shape {target.shape} and the result {result.shape}; only empty "
+            "tensors are resized, so give one of the result's shape, or use the returned tensor."
         )
     return write(target, lambda _: result)

@@ -1,6 +1,6 @@
 """PyTorch's spellings over autodist's tensors and modules. It never imports PyTorch."""
 
-# ruff: noqa: F403
+# ruff: noqa: F403, F405
 import typing as _typing
 
 from autodist.ops import e as e
@@ -55,6 +55,9 @@ from autodist.torch.amp import *
 from autodist.torch.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from autodist.torch.backends import use_deterministic_algorithms as use_deterministic_algorithms
 from autodist.torch.serialization import *
+
+clamp_, fill_, zero_ = Tensor.clamp_, Tensor.fill_, Tensor.zero_
+exp_, sigmoid_, sqrt_, tanh_ = Tensor.exp_, Tensor.sigmoid_, Tensor.sqrt_, Tensor.tanh_
 
 _exporting.share_keywords(globals())
 _dialect.speak_pytorch()

@@ -183,7 +183,7 @@ def test_autograd_takes_pytorchs_arguments():
         ("torch.zeros(2, requires_gard=True)", TypeError, "requires_gard"),
         ("torch.zeros(2, layout='sparse')", NotImplementedError, "dense"),
         ("torch.set_default_dtype(torch.double)", NotImplementedError, "dtype="),
-        ("torch.add(x, 1, out=torch.zeros(1))", NotImplementedError, "not resized"),
+        ("torch.add(x, 1, out=torch.zeros(1))", NotImplementedError, "only empty"),
         ("torch.autograd.grad(x, x, is_grads_batched=True)", NotImplementedError, "batched"),
         ("x.view(torch.int64)", NotImplementedError, "bytes"),
         ("x[1].as_strided((1,), (1,), 0)", NotImplementedError, "view"),

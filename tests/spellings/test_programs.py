@@ -62,6 +62,7 @@ torch.instance_norm(x, p[:, 0], None, None, None, True, 0.1, 1e-5, False), torch
 torch.autograd.Variable(x, requires_grad=True).is_leaf, torch.cosine_similarity(x, p, dim=-1)
 x[1, 2, 0].item() in x, 9 in x, p.H, p.mH, p.real, p.nbytes
 torch.jit.is_scripting(), torch.jit.is_tracing()
+torch.exp(x, out=x.new_empty(0)), torch.clamp_(x * 1, 0, 1), torch.zero_(x * 1)
 torch.promote_types(torch.int64, torch.half) == torch.half, torch.can_cast(torch.half, torch.int8)
 torch.tensor([1, torch.nan]).half().nanmean(), torch.arange(4).bfloat16().sinc().float().round()
 torch.tensor([2, -1, 1, 3]).pow(torch.tensor([-1, -3, -2, 2])), torch.tensor([-7, 7]).fmod(3)
