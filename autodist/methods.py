@@ -52,7 +52,8 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     "invert": ops.bitwise_invert,
 }
 _DELEGATING = {np.imag, np.moveaxis, np.nonzero, np.real, np.rollaxis, np.squeeze, np.swapaxes}
-"""NumPy's functions that would call the method of a like name, whose meaning is PyTorch's."""
+_DELEGATING |= {getattr(np, name) for name in (*REDUCTIONS, "amax", "amin")}
+"""NumPy's functions that would call the method of a like name, whose meaning is not NumPy's."""
 _NO_ARRAY = np.empty(0)
 _NOT_IMPLEMENTED: Any = NotImplemented
 
@@ -92,7 +93,7 @@ def _unary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """`np.sum(x)` calls `x.sum(out=None)`. It gets the global value, as `np.median(x)` does."""
+    """Code that is written for NumPy calls `x.sum(out=None)`. It gets the global value."""
 
     @wraps(function)
     def method(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:

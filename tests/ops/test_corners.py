@@ -105,7 +105,7 @@ def test_numpys_reductions_read_the_global_value():
 
     def check(x):
         for call in calls:
-            found, expected = call(x), call(array)
+            found, expected = call(x.detach()), call(array)
             assert type(found) is type(expected)
             np.testing.assert_array_equal(found, expected, strict=True)
 

@@ -67,6 +67,12 @@ def test_numpys_functions_keep_numpys_meanings(call):
     np.testing.assert_equal(actual, expected)
 
 
+def test_numpys_sum_of_a_taped_tensor_warns_at_the_users_line():
+    with pytest.warns(UserWarning, match="needs a gradient") as caught:
+        assert np.sum(torch.ones(2, requires_grad=True)) == 2
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_size_is_still_a_number_and_device_a_string():
     x = ad.zeros((2, 3), device="cpu")
     assert x.size == 6 and x.size + 1 == 7 and x.size() == (2, 3) and x.size(-1) == 3
