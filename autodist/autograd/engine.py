@@ -46,12 +46,8 @@ def propagate(
     """
     nodes, needed = schedule([node for node, _ in seeds], targets)
     chains = linear_chains(nodes, targets or ())
-    watchers = Watchers([n for n in nodes if n in chains or type(n) is Leaf], current().rank)
-
-    def complete(node: Node, terms: Contributions) -> None:
-        arrive(node, terms if len(terms) == 1 and terms[0]._spec else _dense(terms), watchers)
-
-    walk = _Walk({}, needed, chains, set(), watchers, targets, complete, between, retain)
+    watchers = Watchers(nodes, chains)
+    walk = _Walk({}, needed, chains, set(), watchers, targets, arrive, between, retain)
     for root, seed in seeds:
         _contribute(walk.pending, root, seed)
     _visit_all(walk, nodes)
@@ -75,7 +71,7 @@ class _Walk:
     unsettled: set[Node]
     watchers: Watchers
     targets: Collection[Node] | None
-    arrive: Callable[[Node, Contributions], None]
+    arrive: Callable[[Any, Contributions, Watchers], None]
     between: Callable[[], None]
     retain: bool
 
@@ -86,13 +82,13 @@ def _visit_all(walk: _Walk, nodes: Sequence[Node]) -> None:
     for node in nodes:
         if isinstance(node, Leaf):
             if node in pending:
-                walk.arrive(node, pending.pop(node))
+                walk.arrive(node, _dense(pending.pop(node)), walk.watchers)
             continue
         wanted = list(map(walk.needed.__contains__, node.parents))
         if node in pending:
             grad = _total(walk, node, pending.pop(node))
             if walk.targets is not None and node in walk.targets:
-                walk.arrive(node, [grad])
+                walk.arrive(node, [grad], walk.watchers)
             if type(node) is Outlet and True in wanted:
                 _collect(pending, node, grad)
             elif True in wanted:
@@ -124,11 +120,13 @@ def _is_watched(walk: _Walk, node: Node, found: Spec) -> bool:
         return False
     if mesh not in walk.watchers.known:
         unwatched = walk.chains - walk.watchers.on(mesh)
-        walk.unsettled.update(each for each in unwatched if each.spec.mesh == mesh)
+        walk.unsettled.update(each for each in unwatched if each.spec.mesh is mesh)
     return node in walk.watchers.on(mesh)
 
 
 def _dense(terms: list[Any]) -> Contributions:
+    if len(terms) == 1 and type(terms[0]) is not Blocks:
+        return terms
     dense: Contributions = []
     for term in terms:
         merge(dense, term.dense() if type(term) is Blocks else term)
@@ -180,9 +178,9 @@ def merge(terms: list[Any], term: Any) -> None:
 @shared
 def _fitted(term: Tensor, spec: Spec) -> Tensor:
     """Undoes the broadcasting, promotion and change of mesh that an operand went through."""
-    found = term._spec
     if type(term) is Blocks:
         return term
+    found = term._spec
     if found.shape != spec.shape:
         axes, keepdims = _stretched(found.shape, spec.shape)
         term = sum_over(term, axes=axes, keepdims=keepdims)

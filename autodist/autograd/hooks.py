@@ -6,9 +6,10 @@ a backward that it matters, the mesh's ranks tell each other where they have any
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from autodist.core.node import Node
+from autodist.core.context import current
+from autodist.core.node import Leaf, Node
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.core.world import anyone, share
 from autodist.layout.mesh import Mesh
@@ -19,20 +20,24 @@ _WHAT = "backward, comparing hooks"
 
 
 class Watchers:
-    """Knows which of `nodes` have a hook on any rank."""
+    """Knows which leaves among `nodes`, and which `chains`, have a hook on any rank."""
 
-    def __init__(self, nodes: Sequence[Node], rank: int) -> None:
-        self._nodes, self._rank = nodes, rank
+    def __init__(self, nodes: Sequence[Node], chains: Container[Node]) -> None:
+        self._nodes, self._chains = nodes, chains
         self.known: dict[Mesh, set[Node]] = {}
 
     def on(self, mesh: Mesh) -> set[Node]:
         """Those on this mesh or on none. The first call is collective over it."""
         if mesh not in self.known:
-            nodes = [node for node in self._nodes if node.spec.mesh in (None, mesh)]
-            group = mesh._ranks if self._rank in mesh._positions else (self._rank,)
-            found = anyone(_WHAT, group, any(node.hooks for node in nodes))
-            self.known[mesh] = _compared(nodes, group) if found else set()
+            rank, hooked = current().rank, [node for node in self._nodes if node.hooks]
+            group = mesh._ranks if rank in mesh._positions else (rank,)
+            found = anyone(_WHAT, group, bool(self._asked(hooked, mesh)))
+            self.known[mesh] = _compared(self._asked(self._nodes, mesh), group) if found else set()
         return self.known[mesh]
+
+    def _asked(self, nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
+        nodes = [node for node in nodes if type(node) is Leaf or node in self._chains]
+        return [node for node in nodes if node.spec.mesh in (None, mesh)]
 
 
 def _compared(nodes: Sequence[Node], group: tuple[int, ...]) -> set[Node]:

@@ -53,23 +53,26 @@ def linear_chains(nodes: Sequence[Node], targets: Collection[Node]) -> set[Node]
     chain: set[Node | None] = {None}
     unsettled = set()
     for node in reversed(nodes):
-        if isinstance(node, Leaf):
-            chain.add(node)
-        elif node.linear and node not in targets and not _changes_mesh(node):
-            if chain.issuperset(node.parents):
+        if not node.linear:
+            if type(node) is Leaf:
+                chain.add(node)
+        elif chain.issuperset(node.parents):
+            if node not in targets and _stays_on_its_mesh(node):
                 chain.add(node)
                 unsettled.add(node)
-            elif node.forwards or _narrows(node):
-                unsettled.add(node)
+        elif (node.forwards or _narrows(node)) and node not in targets and _stays_on_its_mesh(node):
+            unsettled.add(node)
     return unsettled
 
 
-def _changes_mesh(node: Node) -> bool:
-    """Then ranks that know nothing of each other's hooks must agree on how the gradient lies."""
+def _stays_on_its_mesh(node: Node) -> bool:
+    """If not, ranks that know nothing of each other's hooks must agree on how the gradient lies."""
+    mesh = node.spec.mesh
     for parent in node.parents:
-        if parent is not None and parent.spec.mesh not in (None, node.spec.mesh):
-            return True
-    return False
+        other = None if parent is None else parent.spec.mesh
+        if other is not None and other is not mesh and other != mesh:
+            return False
+    return True
 
 
 def _narrows(node: Node) -> bool:

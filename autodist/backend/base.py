@@ -64,6 +64,8 @@ class Backend:
         Only the operands that the op sets aside may be scalars. It gives arrays of `dtype`, so
         that nothing need wrap it.
         """
+        if name == "gathered":
+            return lambda shard, whole: whole
         if name == "permute_dims":
             return methodcaller("transpose", attrs["axes"])
         if name == "reshape":  # unless its window holds more than this rank's part

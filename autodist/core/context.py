@@ -59,6 +59,9 @@ class Modes(NamedTuple):
     once: Callable[[Callable[[], Any]], Any] = operator.call
 
 
+_POSITIONS = {name: position for position, name in enumerate(Modes._fields)}
+
+
 class Stream(NamedTuple):
     """The seed, and the number of random ops that have run since it was set.
 
@@ -142,7 +145,10 @@ class setting:
 
     def __enter__(self) -> None:
         context = current()
-        before, context.modes = context.modes, context.modes._replace(**self._changes)
+        before, fields = context.modes, list(context.modes)
+        for name, value in self._changes.items():  # `_replace` takes three times as long
+            fields[_POSITIONS[name]] = value
+        context.modes = tuple.__new__(Modes, fields)
         self._entered.append((before, context.modes))
 
     def __exit__(self, *error: object) -> None:

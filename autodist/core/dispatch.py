@@ -12,7 +12,6 @@ import numpy as np
 from autodist.backend.base import Array, Kernel
 from autodist.core.context import Context, current
 from autodist.core.decide import Token, scalar_mark, scalar_token
-from autodist.core.flight import Flight
 from autodist.core.node import Outlet
 from autodist.core.op import Declaration
 from autodist.core.resolve import Step
@@ -109,10 +108,8 @@ def run_step(context: Context, step: Step, operands: Sequence[Any]) -> Any:
     for position, move in step.moves:
         parts[position], marks[position] = move.run(context, parts[position], marks[position])
     mark = hash((step.digest, *marks))
-    if step.starts:
-        data: Any = Flight(context, step.starts, parts, mark)
-    elif step.kernel is None:
-        data = None
+    if step.kernel is None:
+        data: Any = step.starts and step.starts.start(context, parts, mark)
     elif step.op.shared:
         data = _shared_result(context, step.kernel, parts[0], mark)
     else:
@@ -120,7 +117,10 @@ def run_step(context: Context, step: Step, operands: Sequence[Any]) -> Any:
     results = [data] if step.single else list(data or repeat(None, len(step.specs)))
     for position, move in step.closing:
         results[position], _ = move.run(context, results[position], mark + position)
-    outputs = list(map(Tensor, results, step.specs, count(mark)))
+    if step.single:
+        outputs = [Tensor(results[0], step.spec, mark)]
+    else:
+        outputs = list(map(Tensor, results, step.specs, count(mark)))
 
     if recipe is not None:
         values = _save(step, recipe, operands, parts, outputs) if recipe.saves else ()

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from autodist.backend.base import Array
 from autodist.comm import collectives
-from autodist.comm.channel import Channel, Steps, Task
+from autodist.comm.channel import Channel, Steps
 from autodist.comm.header import UNKNOWN, Call
 from autodist.core.context import Context
 from autodist.core.move import Move, announce, collective_steps, pretend
@@ -23,50 +24,59 @@ class _Message(NamedTuple):
     pieces: Sequence[tuple[int, Index, slice, Shape]]
 
 
-class Flight:
-    """Moves whose routes share a bucket, under way. It lies where their op's result would."""
+class Convoy:
+    """Moves whose routes share a bucket, as this rank runs them in one collective."""
 
-    def __init__(
-        self, context: Context, moves: Sequence[Move], parts: Sequence[Array], fingerprint: int
-    ) -> None:
-        self._moves, self._parts = moves, [None] * len(moves)
-        self._sent: list[int] = []
-        ready = []
-        for position, (move, part) in enumerate(zip(moves, parts)):
-            if move.stages and isinstance(move.stages[-1], AllReduce | Exchange):
-                self._sent.append(position)
-                ready.append(move.run(context, part, UNKNOWN, -1)[0] if move.stages[1:] else part)
-            else:  # this rank is outside the mesh, or its whole group has empty parts
-                self._parts[position], _ = move.run(context, part, UNKNOWN)
-        sending = tuple(moves[position] for position in self._sent)
-        self._wait = _start(context, sending, ready, fingerprint) if sending else list
+    def __init__(self, moves: Sequence[Move]) -> None:
+        # A move has none outside its mesh, or where its whole group has empty parts.
+        self.moves, self.sends = moves, [_ends_in_a_collective(move) for move in moves]
+        self.sending = sending = tuple(compress(moves, self.sends))
+        self.stages = _last_stages(sending)
+        self.is_simple = all(
+            sends and len(move.stages) == 1 and move.source.storage == move.target.storage
+            for move, sends in zip(moves, self.sends)
+        )
+        """Whether that collective is all that there is to do."""
+        self.digest = hash(tuple(move.route.digest for move in sending))
+        more = f" and {len(sending) - 1} more".encode() if len(sending) > 1 else b""
+        self.what = sending[0].what + more if sending else b""
 
-    def land(self) -> list[Array]:
-        """Waits for the new parts. They are handed over, so it is called once."""
-        parts, wait = self._parts, self._wait
-        del self._parts, self._wait
-        for position, part in zip(self._sent, wait()):
-            move = self._moves[position]
-            same = move.source.storage == move.target.storage
-            parts[position] = part if same else move.backend.cast(part, move.target.storage)
-        return parts
+    def start(self, context: Context, parts: list[Array], fingerprint: int) -> "Flight":
+        if self.is_simple:
+            return Flight(self._send(context, parts[:], fingerprint))
+        ready, kept = [], []
+        for move, sends, part in zip(self.moves, self.sends, parts):
+            local, _ = move.run(context, part, UNKNOWN, -1 if sends else None)
+            (ready if sends else kept).append(local)
+        wait = self._send(context, ready, fingerprint) if ready else list
+
+        def merged() -> list[Array]:
+            arrived = map(Move.stored, self.sending, wait())
+            return [next(arrived) if sends else kept.pop(0) for sends in self.sends]
+
+        return Flight(merged)
+
+    def _send(self, context: Context, parts: list[Array], mark: int) -> Callable[[], list[Array]]:
+        moves, stages, channel = self.sending, self.stages, context.channel
+        if context.comm_observers:
+            announce(context, moves, stages)
+        if channel is None or moves[0].source.device == "meta":
+            return pretend(context, moves, stages, parts)
+        call = Call(self.digest, mark, self.what)
+        if len(moves) == 1:
+            task = channel.start(collective_steps(channel, call, moves[0], stages[0], parts[0]))
+            return lambda: [channel.finish(task)]
+        return partial(channel.finish, channel.start(_packed(channel, call, moves, parts)))
 
 
-def _start(
-    context: Context, moves: tuple[Move, ...], parts: list[Array], fingerprint: int
-) -> Callable[[], list[Array]]:
-    first, stages, channel = moves[0], _last_stages(moves), context.channel
-    if context.comm_observers:
-        announce(context, moves, stages)
-    if channel is None or first.source.device == "meta":
-        return pretend(context, moves, stages, parts)
-    what = first.what + (f" and {len(moves) - 1} more".encode() if len(moves) > 1 else b"")
-    call = Call(hash(tuple(move.route.digest for move in moves)), fingerprint, what)
-    if len(moves) == 1:
-        task: Task = channel.start(collective_steps(channel, call, first, stages[0], parts[0]))
-        return lambda: [channel.finish(task)]
-    task = channel.start(_packed(channel, call, moves, parts))
-    return lambda: channel.finish(task)
+class Flight(NamedTuple):
+    """A convoy under way, which lies where its op's result would. `land()` gives the new parts."""
+
+    land: Callable[[], list[Array]]
+
+
+def _ends_in_a_collective(move: Move) -> bool:
+    return bool(move.stages) and isinstance(move.stages[-1], AllReduce | Exchange)
 
 
 def _last_stages(moves: Sequence[Move]) -> list[Any]:

@@ -60,7 +60,7 @@ def no_sync() -> _Switch:
     return _Switch(sync_gradients=False)
 
 
-def autocast(dtype: Any) -> _Switch:
+def autocast(dtype: str | DType | type | None) -> _Switch:
     """Inside, matrix products and attention run in `dtype`, "bfloat16" or "float16".
 
     Parameters and their gradients stay float32, and losses are computed in float32. None turns

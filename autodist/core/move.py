@@ -51,6 +51,7 @@ class Move:
         self.backend = backend_for(source.device)
         self.adopts = not source.holds(context.rank)
         self.keeps = target.holds(context.rank)
+        self._converts = (source.storage, source.device) != (target.storage, target.device)
         self.route = route(source, target)
         path = f"{source} -> {list(target.placements or ()) or 'plain'} on {source.mesh}"
         if None is not target.mesh != source.mesh:
@@ -84,11 +85,15 @@ class Move:
                 fingerprint = call.fingerprint
         if not self.keeps:
             return None, fingerprint
-        if stop is None and (wanted := self.target.storage) != dtype:
-            part = backend.cast(part, wanted)
-        if self.target.device != backend.device:
-            part = backend_for(self.target.device).from_host(backend.to_host(part))
-        return part, fingerprint
+        return self.stored(part) if self._converts and stop is None else part, fingerprint
+
+    def stored(self, part: Array) -> Array:
+        """The last stage's result, in the target's dtype and on its device."""
+        if self.target.storage != self.source.storage:
+            part = self.backend.cast(part, self.target.storage)
+        if self.target.device != self.source.device:
+            part = backend_for(self.target.device).from_host(self.backend.to_host(part))
+        return part
 
 
 def move_between(context: Context, op: str, source: Spec, target: Spec) -> Move:

@@ -10,6 +10,7 @@ from autodist.backend import backend_for
 from autodist.backend.base import Backend, Frame, Kernel
 from autodist.core.context import Context
 from autodist.core.decide import Decision, Token, decide, reference_kernel
+from autodist.core.flight import Convoy
 from autodist.core.move import Move, move_between
 from autodist.core.op import Declaration, named_by
 from autodist.core.tape import Recipe
@@ -60,7 +61,7 @@ class Step:
         self.single = op.outputs == "out"
         self.moves: list[tuple[int, Move]] = []
         self.closing: list[tuple[int, Move]] = []
-        self.starts: list[Move] = []
+        self.starts: Convoy | None = None
         self.moved: dict[int, Spec] = {}
         self.kernel: Kernel | None = None
         self.frame: Frame | None = None
@@ -89,7 +90,7 @@ class Step:
         if decision.starts is not None:
             what, targets = decision.starts
             pairs: Any = zip(decision.inputs, targets, strict=True)
-            self.starts = [move_between(context, what, *pair) for pair in pairs]
+            self.starts = Convoy([move_between(context, what, *pair) for pair in pairs])
             return
         boxes: list[Box] = []
         for position, (source, target) in enumerate(zip(tokens, decision.inputs)):

@@ -3,7 +3,8 @@
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -143,8 +144,10 @@ class Tensor(Methods):
             self._node.hooks = {}
         return HookHandle(self._node.hooks, fn)
 
-    def numpy(self) -> np.ndarray:
-        """A copy of the global value. Collective over the mesh, unless the tensor is replicated."""
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """A copy of the global value. Collective over the mesh, unless the tensor is replicated.
+
+        It always does what PyTorch's does with `force`."""
         context, spec = current(), self._spec
         about_to_read(self)
         move = move_between(context, "numpy()", spec, spec.whole)
@@ -281,13 +284,6 @@ class Tensor(Methods):
         self._view = view
         return self
 
-    def _own_buffer(self) -> None:
-        """Copies the buffer if anything else can see it, so that a kernel may write to it."""
-        is_shared = sys.getrefcount(self._data) > 2  # this tensor's reference, and the argument
-        data = self._data
-        if data is not None and (is_shared or data.base is not None or not data.flags.c_contiguous):
-            self._data = data.copy(order="C")
-
     def _lend(self, other: "Tensor") -> None:
         """Shares this tensor's buffer with `other`."""
         other._data = self._data
@@ -341,7 +337,29 @@ class Placeholder:
 
 def in_agreed_order(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Parameters by name and age, and so alike on all ranks however each has listed them."""
-    return sorted(tensors, key=lambda x: (x._as_leaf().label, x._as_leaf().serial))
+    by_leaf = {x._leaf or x._as_leaf(): x for x in tensors}
+    return [by_leaf[leaf] for leaf in sorted(by_leaf, key=attrgetter("label", "serial"))]
+
+
+def update_in_place(tensors: Sequence[Tensor], kernel: Callable[[], Sequence[Tensor]]) -> None:
+    """Gives the tensors the results of an op that writes over their buffers, in their layouts.
+
+    Each buffer that anything else can see is copied first: the tape, a view or another tensor.
+    """
+    for listener in current().modes.on_write:
+        for x in tensors:
+            listener(x)
+    for x in tensors if tensors[0]._spec.device != "meta" else ():
+        is_shared = sys.getrefcount(x._data) > 2  # the tensor's reference, and the argument
+        data = x._data
+        if data is not None and (is_shared or data.base is not None or not data.flags.c_contiguous):
+            x._data = data.copy(order="C")
+    for x, result in zip(tensors, kernel()):
+        if x._data is not result._data:
+            x._data = result._data
+        x._fingerprint = result._fingerprint
+        if x._leaf is not None:
+            x._leaf.mark = result._fingerprint
 
 
 def _unpickled(
@@ -363,15 +381,18 @@ def _unpickled(
 
 def host_array(data: Any, dtype: Any = None) -> np.ndarray:
     """`data` as an array, perhaps not a copy. Python floats become float32; arrays keep theirs."""
-    if type(data).__module__.partition(".")[0] == "torch" and hasattr(data, "detach"):
+    if hasattr(data, "detach") and type(data).__module__.partition(".")[0] == "torch":
         data = data.detach().cpu()
         is_bfloat16 = str(data.dtype) == "torch.bfloat16"  # which NumPy cannot take from it
         data = data.float().numpy().astype(bfloat16) if is_bfloat16 else data.numpy(force=True)
     elif hasattr(data, "__cuda_array_interface__"):
         gpu = backend_for("cuda")
         data = gpu.to_host(gpu.xp.from_dlpack(data))
-    with setting(grad_enabled=False):  # whoever asks for host data means to leave the tape
+    if isinstance(data, np.ndarray):
         array = np.asarray(data)
+    else:
+        with setting(grad_enabled=False):  # whoever asks for host data means to leave the tape
+            array = np.asarray(data)
     if array.dtype.kind in "OUS":
         raise TypeError(f"expected a tensor, an array or numbers, but got {type(data).__name__}.")
     first = data

@@ -66,7 +66,7 @@ class Spec:
         """The size of the global value."""
         return math.prod(self.shape) * self.storage.itemsize
 
-    @property
+    @cached_property
     def storage(self) -> DType:
         """The dtype of the buffers. A part of a float16 value may be too large for float16."""
         return float32 if self.layout.partial and self.dtype == float16 else self.dtype

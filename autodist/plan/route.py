@@ -1,6 +1,5 @@
 """All that ranks must agree on about a move. It takes no rank, so they cannot disagree."""
 
-from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ class Route(NamedTuple):
 
     digest: int
     sends: bool
-    bucket: Hashable | None
+    bucket: str | None
 
 
 @lru_cache(maxsize=8192)
@@ -36,14 +35,17 @@ def route(source: Spec, target: Spec) -> Route:
     if not sends or target.layout.partial or source.device != target.device:
         return Route(mark, sends, None)
 
-    collective: Hashable | None = None
+    collective = None
     if reducing and not _beyond(source, target) and len({kind for _, kind in reduced}) == 1:
         scattered = tuple(axis for axis in reducing if axis in target.layout.sharded_axes)
         if scattered in ((), reducing):
-            collective = "reduce_scatter" if scattered else "all_reduce", reducing, reduced[0][1]
+            name = "reduce_scatter" if scattered else "all_reduce"
+            collective = f"{name} {reducing} {reduced[0][1]}"
     elif not reduced and not _beyond(target, source):
-        collective = "all_gather", tuple(sorted(lost))
-    return Route(mark, True, collective and (collective, mesh, source.storage, target.mesh))
+        collective = f"all_gather {sorted(lost)}"
+    # Text, since it is looked up for every gradient and keeps its hash.
+    where = f"{source.storage} {mesh._digest} {target.mesh is None}"
+    return Route(mark, True, collective and f"{collective} {where}")
 
 
 def _beyond(spec: Spec, other: Spec) -> Axes:

@@ -92,17 +92,27 @@ inline Ref backward(Object node, Object grad, const std::vector<char>& wanted) {
   return share(grads);
 }
 
+// Whether a term differs from its tensor in layout at most, so that `_fitted` would leave it alone.
+inline bool fits(Object found, Object spec) {
+  const auto same = [&](Object name) { return checked(PyObject_RichCompareBool(attribute(found, name), attribute(spec, name), Py_EQ)); };
+  return found == spec || (found != Py_None && same(names.shape) && same(names.dtype) && same(names.mesh));
+}
+
 inline void contribute(Object pending, Object node, Ref term) {
-  if (spec_of(term) != Node.spec(node)) term = call(fitted, {term, Node.spec(node)});
+  if (!fits(spec_of(term), Node.spec(node))) term = call(fitted, {term, Node.spec(node)});
   if (Object terms = find(pending, node)) return void(call(merge, {terms, term}));
   const Ref terms = own(PyList_New(1));
   PyList_SET_ITEM(Object(terms), 0, term.release());
   checked(PyDict_SetItem(pending, node, terms));
 }
 
+inline bool is_one_tensor(Object terms) {
+  return terms && PyList_CheckExact(terms) && PyList_GET_SIZE(terms) == 1 && Tensor.covers(PyList_GET_ITEM(terms, 0));
+}
+
 // Whether the node's gradient is one term that can be used as it lies.
 inline bool is_ready(Object node, Object terms, Object unsettled) {
-  if (!OpNode.is(node) || !terms || !PyList_CheckExact(terms) || PyList_GET_SIZE(terms) != 1 || !Tensor.covers(PyList_GET_ITEM(terms, 0))) return false;
+  if (!OpNode.is(node) || !is_one_tensor(terms)) return false;
   if (Items(OpNode.specs(node)).size != 1 || truth(Node.hooks(node)) || OpNode.saved(node) == Py_None) return false;
   const Object spec = Node.spec(node);
   const bool lies_so = spec_of(PyList_GET_ITEM(terms, 0)) == spec;
@@ -111,7 +121,7 @@ inline bool is_ready(Object node, Object terms, Object unsettled) {
 
 inline struct : Class {
   Slot pending{"pending"}, needed{"needed"}, unsettled{"unsettled"}, targets{"targets"}, arrive{"arrive"},
-      between{"between"}, retain{"retain"};
+      between{"between"}, retain{"retain"}, watchers{"watchers"};
 } Walk;
 
 inline Ref visit_all(Object reference, Items arguments, Object) {
@@ -121,10 +131,10 @@ inline Ref visit_all(Object reference, Items arguments, Object) {
   std::vector<char> wanted;
   for (Object node : Items(arguments[1])) {
     const Object terms = find(pending, node);
-    if (terms && Leaf.is(node)) {
+    if (Leaf.is(node) && is_one_tensor(terms)) {
       const Ref arrived = share(terms);
       checked(PyDict_DelItem(pending, node));
-      call(Walk.arrive(walk), {node, arrived});
+      call(Walk.arrive(walk), {node, arrived, Walk.watchers(walk)});
     } else if (is_ready(node, terms, Walk.unsettled(walk))) {
       const Ref grad = share(PyList_GET_ITEM(terms, 0)), parents = share(Node.parents(node));
       checked(PyDict_DelItem(pending, node));

@@ -77,7 +77,7 @@ Ref learn(Object, Items arguments, Object) {
       mode->index = as_index(own(PyObject_CallMethod(fields, "index", "s", mode->name)));
     }
   } else if (auto& c = Walk; name == "Walk") {
-    c.learn(x, {&c.pending, &c.needed, &c.unsettled, &c.targets, &c.arrive, &c.between, &c.retain});
+    c.learn(x, {&c.pending, &c.needed, &c.unsettled, &c.targets, &c.arrive, &c.between, &c.retain, &c.watchers});
   } else {
     const std::pair<const char*, Object*> functions[] = {{"get", &current},       {"scalar_token", &scalar_token}, {"scalar_mark", &scalar_mark},
                                                          {"run_step", &run_step}, {"fitted", &fitted},             {"merge", &merge},
@@ -97,6 +97,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twins", "Compiled twins of ho
 
 PyMODINIT_FUNC PyInit__twins() {
   const auto text = PyUnicode_InternFromString;
-  names = {text("_data"), text("_node"), text("_spec"), text("layout"), text("partial"), text("freed"), text("recover")};
+  names = {text("_data"), text("_node"), text("_spec"), text("dtype"), text("mesh"), text("shape"), text("layout"), text("partial"), text("freed"), text("recover")};
   return PyErr_Occurred() ? nullptr : PyModule_Create(&definition);
 }

@@ -55,7 +55,7 @@ def test_a_route_says_of_every_rank_what_its_stages_do(shape):
             sent = [each for each in stages if isinstance(each, AllReduce | Exchange)]
             assert way.sends or not sent
             if way.bucket is not None and sent:
-                assert sent == stages[-1:] and sent[0].name == way.bucket[0][0]
+                assert sent == stages[-1:] and sent[0].name == way.bucket.split()[0]
 
 
 CHAINS = {

@@ -1,7 +1,7 @@
 """Reshards many tensors in few collectives, which go on in the background."""
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from autodist.core.context import current
 from autodist.core.dispatch import Op
@@ -57,7 +57,7 @@ class Buckets:
         self._what, self._context = what, current()
         self._results: dict[int, Tensor] = {}
         self._count = 0
-        self._open: dict[Hashable, _Bucket] = {}
+        self._open: dict[str, _Bucket] = {}
         self._flying: deque[tuple[_Bucket, Tensor]] = deque()
         self._flying_bytes = 0
 

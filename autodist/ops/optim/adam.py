@@ -6,7 +6,7 @@ from typing import Any
 
 from autodist.backend.base import Array
 from autodist.core.dispatch import Op
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import Tensor, update_in_place
 from autodist.layout.dtypes import accumulator
 from autodist.layout.spec import Spec
 from autodist.plan.signature import Placed
@@ -51,8 +51,4 @@ def adam_step(scalars: Sequence[float], groups: Sequence[Sequence[Tensor]]) -> N
     `scalars` are the rate, both betas, eps, decoupled decay, L2 decay and the step number.
     """
     written = [x for weight, _, mean, square in groups for x in (weight, mean, square)]
-    if written[0].device != "meta":
-        for x in written:
-            x._own_buffer()
-    for x, result in zip(written, _adam(*scalars, *chain.from_iterable(groups))):
-        x._become(result)
+    update_in_place(written, lambda: _adam(*scalars, *chain.from_iterable(groups)))

@@ -8,6 +8,7 @@ from autodist.core.tensor import Tensor
 from autodist.core.trees import Tree, flatten, flatten_result, sketch, unflatten
 from autodist.layout.spec import Spec
 from autodist.ops.distributed.placing import laid_as
+from autodist.ops.hints import TensorLike
 from autodist.transforms.capture.graph import Instruction, Region, Value
 from autodist.transforms.capture.predicates import Judge, checked_predicate
 from autodist.transforms.capture.symbols import Unassigned, UnassignedError, alias
@@ -16,7 +17,7 @@ from autodist.transforms.capture.tracer import Tracer
 Branch = Callable[[], Any]
 
 
-def cond(pred: Any, true_fn: Branch, false_fn: Branch) -> Any:
+def cond(pred: TensorLike, true_fn: Branch, false_fn: Branch) -> Any:
     """`true_fn()` if `pred` holds, and otherwise `false_fn()`. Only that branch runs.
 
     It is differentiable, and every rank must call it. `to_static` captures both branches, whose

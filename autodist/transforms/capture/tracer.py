@@ -102,9 +102,10 @@ class Tracer(Interpreter):
             return op.expanded(operands, attrs)
         differentiable = len(step.taped_specs) if step.recipe else 0
         instruction.results = [Value(spec, i < differentiable) for i, spec in enumerate(step.specs)]
+        moves = [move for _, move in (*step.moves, *step.closing)]
         instruction.collectives = [
             f"{stage.name} {'over ' + ','.join(stage.axes) if stage.axes else 'between meshes'}"
-            for move in [move for _, move in (*step.moves, *step.closing)] + step.starts[:1]
+            for move in (*moves, *(step.starts.sending[:1] if step.starts else ()))
             for stage in move.stages
             if isinstance(stage, AllReduce | Exchange)
         ]
