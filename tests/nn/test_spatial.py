@@ -238,6 +238,14 @@ def test_the_random_activations_have_their_distributions():
     assert (ad.grad(sample[0].sum(), logits)[0].numpy()[0] > 0).all()
 
 
+def test_sizes_may_be_numpy_integers():
+    x, two = ad.ones((1, 1, 4, 4)), np.int64(2)
+    assert (
+        F.max_pool2d(x, two, two).shape == F.avg_pool2d(x, np.array([2, 2])).shape == (1, 1, 2, 2)
+    )
+    assert F.interpolate(x, np.array([3, 5])).shape == (1, 1, 3, 5)
+
+
 def test_dim_and_axis_mean_the_same():
     x = ad.to_tensor(RNG.normal(size=(2, 4, 6)))
     for name in ("softmax", "log_softmax", "softmin", "glu", "normalize"):

@@ -47,7 +47,8 @@ def pool_sweeps(
     widths = per_dim(name, "padding", padding, count, 0)
     if any(2 * width > each for width, each in zip(widths, sizes)):
         raise ValueError(f"{name}: padding {widths} exceeds half of the window {sizes}; pad less.")
-    strides = sizes if stride in (None, (), []) else per_dim(name, "stride", stride, count)
+    unset = stride is None or (isinstance(stride, Sequence) and not stride)
+    strides = sizes if unset else per_dim(name, "stride", stride, count)
     dilations, pads = per_dim(name, "dilation", dilation, count), list(zip(widths, widths))
     return sweeps_over(name, lengths, sizes, strides, dilations, pads, bool(ceil))
 

@@ -66,7 +66,8 @@ Landing: TypeAlias = tuple[int, Index, Index]
 
 def per_dim(name: str, what: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
     """One integer, or one for each of `count` spatial dims."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    several = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
+    values = tuple(value) if several else (value,)
     values *= count if len(values) == 1 else 1
     if len(values) != count or not all(hasattr(v, "__index__") and v >= least for v in values):
         raise ValueError(
