@@ -83,7 +83,9 @@ def _grad_expansion(
     weights, ids = exp(logits - expand_dims(top, -1)), expand_dims(target, -1)
     hits = astype(ids == arange(logits.shape[-1], device=logits.device), logits.dtype)
     slopes = weights / reduction.sum(weights, -1, keepdims=True) - hits
-    return where(ids == ignore_index, 0, slopes * expand_dims(upstream, -1))
+    # With every target ignored `upstream` is infinite, and must not reach the second derivative.
+    ignored = ids == ignore_index
+    return where(ignored, 0, slopes * where(ignored, 0, expand_dims(upstream, -1)))
 
 
 _exp_sum = Op(
