@@ -30,11 +30,21 @@ def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
 
 
-def assert_product(actual, x, y, bias=0):
+def judge_of(x, y):
+    """What checks a result against the product of these, plus any bias."""
     x, y = x.astype(float), y.astype(float)
-    # The classical bound for a float32 sum of that many terms, in any order.
-    bound = (x.shape[-1] + 2) * 2.0**-24 * (np.abs(x) @ np.abs(y) + np.abs(bias))
-    assert actual.dtype == np.float32 and (np.abs(actual - (x @ y + bias)) <= bound).all()
+    exact, magnitude = x @ y, np.abs(x) @ np.abs(y)
+
+    def judge(actual, bias=0):
+        # The classical bound for a float32 sum of that many terms, in any order.
+        bound = (x.shape[-1] + 2) * 2.0**-24 * (magnitude + np.abs(bias))
+        assert actual.dtype == np.float32 and (np.abs(actual - (exact + bias)) <= bound).all()
+
+    return judge
+
+
+def assert_product(actual, x, y, bias=0):
+    judge_of(x, y)(actual, bias)
 
 
 @pytest.mark.parametrize("left", LAYOUTS)
@@ -44,9 +54,10 @@ def test_every_size_and_layout(left):
             x, y, bias = LAYOUTS[left](normal(m, k)), LAYOUTS[right](normal(k, n)), normal(2 * n)
             guarded = np.full((m + 2, n), np.nan, np.float32)
             out = guarded[1:-1]
-            assert_product(_native.matmul(out, x, y), x, y)
-            assert_product(_native.outer_sum(out, x.T, y), x, y)
-            assert_product(_native.linear(out, x, y.T, bias[::2]), x, y, bias[::2])
+            judge = judge_of(x, y)
+            judge(_native.matmul(out, x, y))
+            judge(_native.outer_sum(out, x.T, y))
+            judge(_native.linear(out, x, y.T, bias[::2]), bias[::2])
             assert np.isnan(guarded[[0, -1]]).all()
 
 

@@ -109,6 +109,9 @@ def test_slow_ranks_and_the_users_own_mpi_calls_are_left_alone(tmp_path):
 def long_run():
     collectives.SMALL_GROUP = 1
     gc.disable()
+    current().channel.transport._crowded = (
+        True  # or it spins while other tests have its peer's core
+    )
     model = ad.parallel.parallelize(nn.Linear(4, 3), ad.init_mesh(dp=-1))
     optimizer, rng, marks = ad.optim.AdamW(model.parameters()), np.random.default_rng(0), []
     for step in range(10_000):

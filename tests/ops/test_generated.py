@@ -81,11 +81,10 @@ def assert_same(actual, expected, context):
     if actual is None:
         return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), context
-    if layouts.coordinate(actual.process_mesh or ad.ProcessMesh([ad.get_rank()])) is not None:
+    if actual.process_mesh is None or ad.get_rank() in actual.process_mesh:
         assert (actual._data.shape, actual._data.dtype) == (actual.local_shape, actual.dtype)
         tolerance = 1e-9 if actual.dtype == "float64" and "float32" not in context else 1e-5
-        values = [np.asarray(x.numpy(), complex) for x in (actual, expected)]
-        np.testing.assert_allclose(*values, tolerance, tolerance, err_msg=context)
+        layouts.assert_holds(actual, expected.numpy(), tolerance, context)
 
 
 @pytest.mark.parametrize("mesh_name", layouts.MESHES)

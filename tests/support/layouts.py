@@ -4,6 +4,7 @@ import numpy as np
 
 import autodist as ad
 from autodist import Partial, ReduceType, Replicate, Shard
+from autodist.backend import backend_for
 
 # Odd sizes, permuted ranks, an axis of size 1, and a mesh that leaves rank 1 outside.
 MESHES = {"3": [2, 0, 1], "2x2": [[3, 0], [4, 2]], "2x1x3": [[[5, 1, 3]], [[0, 2, 4]]]}
@@ -82,6 +83,27 @@ def expected_slices(shape, mesh, placements):
         start, stop = (int(np.ceil(i * length / parts)) for i in (index, index + 1))
         slices.append(slice(start, stop))
     return tuple(slices)
+
+
+def assert_holds(x, value, tolerance, context):
+    """Each rank checks its own part against `value`, so that only a Partial need be sent."""
+    if x.placements and any(p.is_partial() for p in x.placements):
+        mine = x.numpy()
+    else:
+        box = expected_slices(x.shape, x.process_mesh, x.placements) if x.placements else ()
+        mine, value = backend_for(x.device).to_host(x._data), value[box]
+    mine, value = np.asarray(mine, complex), np.asarray(value, complex)
+    # NumPy's assertion takes longer than most of the ops that it judges.
+    if (
+        mine.shape != value.shape
+        or not np.isfinite(value).all()
+        or not _near(mine, value, tolerance)
+    ):
+        np.testing.assert_allclose(mine, value, tolerance, tolerance, err_msg=context, strict=True)
+
+
+def _near(actual, expected, tolerance):
+    return (abs(actual - expected) <= tolerance * (1 + abs(expected))).all()
 
 
 def place(rng, value, mesh, placements, *, stop_gradient=True):

@@ -39,8 +39,11 @@ def assert_agrees(function, inputs, expected, context, tolerance=1e-8):
                 assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype), label
             if y is None or y._data is not None:
                 assert y is None or y._data.shape == y.local_shape, label
-                values = 0 if y is None else y.numpy(), 0 if wanted is None else wanted
-                np.testing.assert_allclose(*values, tolerance, tolerance, err_msg=label)
+                if y is None or wanted is None:
+                    values = 0 if y is None else y.numpy(), 0 if wanted is None else wanted
+                    np.testing.assert_allclose(*values, tolerance, tolerance, err_msg=label)
+                else:
+                    layouts.assert_holds(y, wanted, tolerance, label)
 
 
 def scattered(rng, arrays, mesh, kinds=(ad.ReduceType.kRedSum,)):

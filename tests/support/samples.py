@@ -1,6 +1,7 @@
 """Turns the samples in op declarations into calls."""
 
 import zlib
+from functools import cache
 
 import numpy as np
 
@@ -53,7 +54,12 @@ def leaves(arrays, dtype=None):
 
 def weights(label, position, y):
     """The random gradient that reaches an output."""
-    return generator(label, position).normal(size=tuple(y.shape))
+    return _normal(label, position, tuple(y.shape)).copy()
+
+
+@cache
+def _normal(label, position, shape):
+    return generator(label, position).normal(size=shape)
 
 
 def gradients(outputs, inputs, label, create_graph=False):
