@@ -160,7 +160,7 @@ def test_messages_do_not_grow_linearly_with_the_ranks_for_the_header():
         ad.barrier()
         return sum(current().channel.guard.begun.values())
 
-    assert max(ad.testing.simulate(main, 64)) <= 2 * 6
+    assert 6 <= max(ad.testing.simulate(main, 64)) <= 2 * 6
 
 
 @pytest.mark.mpi

@@ -202,8 +202,10 @@ def test_a_rank_cannot_swallow_a_report():
 
 @pytest.mark.mpi
 def test_a_killed_rank_ends_the_job(tmp_path):
-    body = "import os\nif rank == 1:\n    os.kill(os.getpid(), 9)\nx.sum()"
-    assert jobs.run_source(tmp_path, 3, program(body) + "main()", limit=30).status != 0
+    body = "import os\nif rank == 1:\n    open('killed', 'w').close()\n"
+    body += "    os.kill(os.getpid(), 9)\nx.sum()"
+    job = jobs.run_source(tmp_path, 3, program(body) + "main()", limit=30)
+    assert job.status != 0 and (tmp_path / "killed").exists() and "finished" not in job.out
 
 
 @pytest.mark.mpi

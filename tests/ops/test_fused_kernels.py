@@ -7,6 +7,7 @@ import pytest
 
 import autodist as ad
 from autodist.backend import backend_for, threefry
+from autodist.backend.cpu import kernels as cpu_kernels
 from autodist.nn import functional as F
 from autodist.testing import simulate
 
@@ -214,3 +215,15 @@ def test_without_the_extension_it_warns_once_and_works(monkeypatch):
     with pytest.warns(UserWarning, match="C\\+\\+17 compiler") as caught:
         backend = type(CPU)()
     assert len(caught) == 1 and backend.fused("softmax", ad.float32) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shape", "axes"), [((1, 8), 0), ((301, 67), 0), ((5, 7, 3, 11), (0, 1))])
+def test_sums_of_rows_equal_numpys(shape, axes, dtype, monkeypatch):
+    native, calls = cpu_kernels.native, []
+    fused = native.column_sums
+    monkeypatch.setattr(native, "column_sums", lambda *given: calls.append(1) or fused(*given))
+    x = normal(dtype, *shape)
+    (total,) = simulate(lambda: ad.to_tensor(x, device="cpu").sum(axes).numpy(), 1)
+    bound = 8 * np.finfo(dtype).eps * np.abs(x).sum(axes)
+    assert calls and (np.abs(total - x.sum(axes, np.longdouble)) <= bound).all()

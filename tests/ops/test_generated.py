@@ -146,8 +146,8 @@ def compare_slopes_with_differences(function, arrays, label, linear=False):
 
 @contextmanager
 def noting_calls(called):
-    """Adds the code of each Python function that runs."""
-    sys.setprofile(lambda frame, event, _: called.add(frame.f_code))
+    """Adds the code of each Python function that runs, and each compiled function."""
+    sys.setprofile(lambda frame, event, f: called.add(f if event == "c_call" else frame.f_code))
     try:
         yield
     finally:
@@ -194,17 +194,27 @@ def test_meta_device_gives_the_same_specs(name):
         assert [(y.shape, y.dtype) for y in blank] == [(y.shape, y.dtype) for y in real]
 
 
+BY_SIZE = {"linear", "matmul", "outer_sum", "sum"}
+"""Fused only for more or other operands than samples have; tests/backend and test_fused_kernels.py
+give them those."""
+
+
 @pytest.mark.parametrize(
-    "name", [n for n in samples.SAMPLED if n in {*CPU.kernels, *CPU.preparers}]
+    "name", [n for n in samples.SAMPLED if n in {*CPU.kernels, *CPU.preparers} - BY_SIZE]
 )
 def test_reference_kernel_agrees_with_the_fused_one(name, monkeypatch):
     def main():
-        return [results(call, samples.leaves(arrays)) for call, arrays in samples.calls(name)]
+        found, called = [], set()
+        for call, arrays in samples.calls(name):
+            with noting_calls(called):  # with no gradient, so that no expansion stands in
+                found += call(*map(ad.to_tensor, arrays))
+            found += chain(*results(call, samples.leaves(arrays)))
+        return found, any(str(getattr(f, "__module__", "")).endswith("._native") for f in called)
 
-    (fused,) = ad.testing.simulate(main, 1)
+    ((fused, ran_fused),) = ad.testing.simulate(main, 1)
     monkeypatch.setattr(CPU, "kernels", {})
     monkeypatch.setattr(CPU, "preparers", {})
-    (reference,) = ad.testing.simulate(main, 1)
-    for mine, theirs in zip(fused, reference):
-        for pair in zip(chain(*mine), chain(*theirs), strict=True):
-            assert_same(*pair, name)
+    ((reference, ran_fused_again),) = ad.testing.simulate(main, 1)
+    assert ran_fused == (ad.zeros(0).device == "cpu") and not ran_fused_again
+    for pair in zip(fused, reference, strict=True):
+        assert_same(*pair, name)
