@@ -35,7 +35,14 @@ def parametrised_twice(nn):
     return nn.utils.parametrizations.spectral_norm(layer)
 
 
+def chunked_here_only(library):
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=3) if library is nn else None
+    return library.LinearCrossEntropyLoss(3, 6, bias=True, ignore_index=2, options=options)
+
+
 CASES = {
+    "all ignored": (lambda nn: nn.CrossEntropyLoss(ignore_index=2), [real(3, 4), IDS[2]]),
+    "chunks": (chunked_here_only, [real(4, 3), IDS[:, 0]]),
     "bags of rows": (lambda nn: nn.EmbeddingBag(6, 3, mode="max", padding_idx=2), [IDS]),
     "bags of runs": (lambda nn: nn.EmbeddingBag(6, 3, padding_idx=2), [IDS.flatten(), STARTS]),
     "largest of runs": (lambda nn: nn.EmbeddingBag(6, 3, mode="max"), [IDS.flatten(), STARTS]),

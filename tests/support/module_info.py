@@ -50,7 +50,9 @@ def check(name, *, most=None, layout_count=2, seed=0):
             picked = samples.generator(name, seed).choice(len(cases), most, replace=False)
             cases = [cases[index] for index in sorted(picked)]
         for number, (sample, training) in cases:
-            order = 2 if entry.supports_gradgrad else 1
+            # PyTorch's chunked loss works its gradient out in forward, and so has no second one.
+            chunked = sample.constructor_input.kwargs.get("options") is not None
+            order = 2 if entry.supports_gradgrad and not chunked else 1
             build = partial(_build, name, sample.constructor_input)
             call = sample.forward_input.args, sample.forward_input.kwargs
             where = f"sample {number} ({sample.desc or 'unnamed'}, training={training})"
