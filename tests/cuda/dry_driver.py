@@ -21,8 +21,10 @@ C_TYPES = {
 }
 NEED_NO_DRIVER = {"check_status", "get_build_version", "_getCUDAMajorVersion"}
 # cuSOLVER, Thrust and CuPy's own use of cuBLAS reach the driver without passing through CuPy.
-NEED_A_GPU = """cholesky cofactor contract convolution det eigh eigvalsh inv pinv qr searchsorted
-    slogdet solve sort svd svdvals"""
+# `require` judges values, which mean nothing here.
+NEED_A_GPU = """cholesky cofactor contract convolution det eig eigh eigvals eigvalsh inv lu
+    matrix_exp pinv qr require scatter_extremum scatter_product search_rows searchsorted slogdet
+    solve sort svd svdvals transposed_convolution"""
 
 kept, on_launch = [], []
 
