@@ -20,6 +20,7 @@ _MAKERS = {
     "autodist.autograd.engine": _BACKWARD,
     "autodist.autograd.gradients": _BACKWARD,
     "autodist.optim.optimizer": "optimizer",
+    "autodist.optim.stepper": "optimizer",
     "autodist.nn.init": "parameters",
     "autodist.transforms.lazy": "parameters",
     "autodist.nn.parameter": "parameters",

@@ -131,8 +131,8 @@ def test_augmented_assignment_writes_through_and_values_keep_their_precision():
     x[x == 0] = [0.1, 0.2]
     x[:1, 0] = [[[0.3]]]
     assert x.tolist() == [[0.3, 1, 1], [5, 0.1, 0.2]]
-    with pytest.raises(RuntimeError, match="clone"):
-        x[0][1] = 3
+    x[0][1] = 3
+    assert x[0].tolist() == [0.3, 3, 1]
 
 
 def test_a_bad_index_on_the_host_raises_on_every_rank():
