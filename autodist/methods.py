@@ -158,7 +158,7 @@ MEMBERS: dict[str, Any] = {
     "reshape": _reshape,
     "__array_function__": _numpy_function,
     "detach": views.detach,
-    "data": property(views.detach, views.replace_data),
+    "data": property(views.data_of, views.replace_data),
     "to_local": local.to_local,
     "_local_value": local.local_value,
 }

@@ -152,7 +152,7 @@ def _collect(pending: dict[Node, Any], outlet: Outlet, grad: Tensor) -> None:
 
 def _contribute(pending: dict[Node, Any], node: Node, term: Tensor) -> None:
     if term._spec is not node.spec:
-        term = _fitted(term, node.spec)
+        term = _fitted(term, node)
     terms = pending.get(node)
     if terms is None:
         pending[node] = [term]
@@ -176,17 +176,21 @@ def merge(terms: list[Any], term: Any) -> None:
 
 
 @shared
-def _fitted(term: Tensor, spec: Spec) -> Tensor:
+def _fitted(term: Tensor, node: Node) -> Tensor:
     """Undoes the broadcasting, promotion and change of mesh that an operand went through."""
     if type(term) is Blocks:
         return term
-    found = term._spec
+    found, spec = term._spec, node.spec
     if found.shape != spec.shape:
         axes, keepdims = _stretched(found.shape, spec.shape)
         term = sum_over(term, axes=axes, keepdims=keepdims)
         if term._spec.shape != spec.shape:
             term = reshape(term, spec.shape)
-    if found.dtype is not spec.dtype:
+    # A float16 Partial is cast once it is reduced, which for a leaf comes later, in a bucket.
+    waits = (
+        type(node) is Leaf and term._spec.storage != found.dtype and spec.mesh in (None, found.mesh)
+    )
+    if found.dtype is not spec.dtype and not waits:
         term = astype(term, spec.dtype, copy=False)
     if None is not spec.mesh is not found.mesh and found.mesh != spec.mesh:
         term = laid_as(term, spec.reduced, _settle)
@@ -203,6 +207,16 @@ def _stretched(broadcast: Shape, shape: Shape) -> tuple[tuple[int, ...], bool]:
 
 def settled(terms: Contributions, spec: Spec) -> Tensor:
     """The sum of the terms, laid out as `spec`."""
-    if len(terms) == 1:
-        return laid_as(terms[0], spec, _settle)
-    return reduce(add, [laid_as(term, spec, _settle) for term in terms])
+    laid = [laid_as(term, in_dtype_of(term, spec), _settle) for term in terms]
+    return summed(laid, spec)
+
+
+def in_dtype_of(term: Tensor, spec: Spec) -> Spec:
+    return spec if term._spec.dtype is spec.dtype else spec.but(dtype=term._spec.dtype)
+
+
+def summed(terms: Contributions, spec: Spec) -> Tensor:
+    """The sum of terms that lie alike, in the dtype of `spec`."""
+    if len(terms) == 1 and terms[0]._spec is spec:
+        return terms[0]
+    return reduce(add, [astype(term, spec.dtype, copy=False) for term in terms])

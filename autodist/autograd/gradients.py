@@ -1,10 +1,17 @@
 """`backward` and `grad`: where gradients start, and where they end up."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
-from autodist.autograd.engine import Contributions, going_backward, merge, propagate, settled
+from autodist.autograd.engine import (
+    Contributions,
+    going_backward,
+    in_dtype_of,
+    merge,
+    propagate,
+    settled,
+    summed,
+)
 from autodist.autograd.hooks import Watchers, hooked
 from autodist.core.context import current
 from autodist.core.node import Leaf, Node
@@ -12,7 +19,7 @@ from autodist.core.tensor import Tensor, about_to_use_gradients, as_tensor
 from autodist.layout.layout import Layout
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import full_as
-from autodist.ops.array.elementwise import add
+from autodist.ops.array.elementwise import astype
 from autodist.ops.distributed.buckets import Buckets
 from autodist.ops.distributed.placing import clone
 from autodist.ops.hints import TensorLike
@@ -37,7 +44,7 @@ class _Reduction:
 
     def __init__(self, what: str, taped: bool) -> None:
         self.buckets, self._taped = Buckets(what), taped
-        self._positions: dict[Any, list[int]] = {}
+        self._positions: dict[Any, tuple[list[int], Spec]] = {}
 
     def add(self, node: Node, terms: Contributions, spec: Spec) -> None:
         if self._taped:
@@ -46,13 +53,13 @@ class _Reduction:
             # A gradient's fingerprint does not depend on whose it is, so the guard is told here.
             owner = node.label, node.mark
             terms = [Tensor(x._data, x._spec, hash((x._fingerprint, owner))) for x in terms]
-        self._positions[node] = [self.buckets.add(term, spec) for term in terms]
+        self._positions[node] = [self.buckets.add(x, in_dtype_of(x, spec)) for x in terms], spec
 
     def totals(self) -> dict[Any, Tensor]:
         results = self.buckets.finish()
         return {
-            node: results[at[0]] if len(at) == 1 else reduce(add, [results[each] for each in at])
-            for node, at in self._positions.items()
+            node: summed([results[each] for each in at], spec)
+            for node, (at, spec) in self._positions.items()
         }
 
 
@@ -72,7 +79,7 @@ def accumulate(seeds: Seeds, retain: bool, create_graph: bool = False) -> None:
             # A hook must see this backward's gradient alone, and reduced.
             if mesh is not None and (spec or joins) and leaf not in watchers.on(mesh):
                 if spec is not None:
-                    leaf.grad = clone(settled(held, spec))
+                    leaf.grad = clone(settled(_kept(held, leaf), spec.but(dtype=leaf.spec.dtype)))
                     return
                 merge(terms, leaf.grad)
                 leaf.grad = None
@@ -100,13 +107,23 @@ def collect(seeds: Seeds, totals: dict[Node, Contributions], holds: Callable[[Le
         for term in terms:
             merge(earlier, term)
         if holds(leaf) and any(term._spec.layout.partial for term in earlier):
-            totals[leaf] = earlier
+            totals[leaf] = _kept(earlier, leaf)
         else:
             reduction.add(leaf, earlier, leaf.grad_spec)
 
     with going_backward():
         propagate(seeds, None, arrive, reduction.buckets.poll, retain=False)
         totals.update((leaf, [total]) for leaf, total in reduction.totals().items())
+
+
+def _kept(terms: Contributions, leaf: Leaf) -> Contributions:
+    """The terms in the leaf's dtype, to stay unreduced. Float16 parts are float32 already."""
+    kept: Contributions = []
+    for x in terms:
+        if x._spec.dtype is not leaf.spec.dtype:
+            x = Tensor(x._data, x._spec.but(dtype=x._spec.storage), x._fingerprint)
+        merge(kept, astype(x, leaf.spec.dtype, copy=False))
+    return kept
 
 
 def _unreduced(terms: Contributions) -> Spec | None:

@@ -49,7 +49,7 @@ class Matching:
         self._parameters = saved.parameters
         self._last: list[Callable[[], None]] = []
         self._detached: dict[Tensor, tuple[Tensor, bool]] = {}
-        """For a tensor of which the state has a `detach()`: that, and whether it is an object's."""
+        """For a tensor of which the state has the `data`: that, and whether it is an object's."""
         if not (isinstance(state, MutableMapping) or has_state(state)):
             raise TypeError(f"state is a {type(state).__name__}; give a dict, such as {{'x': x}}.")
         self._merged(state, saved.state, (), False)

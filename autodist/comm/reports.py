@@ -17,7 +17,8 @@ def different_routes(first: tuple[int, Header], second: tuple[int, Header]) -> s
     return _report(
         "two ranks reached different exchanges",
         [_doing(*each) for each in sorted((first, second))],
-        _SAME_PROGRAM + "\nShapes, dtypes, meshes and placements must be equal on every rank too.",
+        _SAME_PROGRAM + "\nShapes, dtypes, meshes and placements must be equal on every rank too, "
+        "and so must\na module's backward hooks.",
     )
 
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Modes(NamedTuple):
             makes the value anew, if it has the given spec.
         on_save: Is handed every other buffer that the tape saves, and may take it away.
         on_write: Each is called with a tensor that is about to change in place.
+        on_use: Each is called with a module that is about to run or to change.
         scopes: What must be entered again, for code of this block to run a second time.
         once: Calls a function; in a second run, gives what it gave in the first.
     """
@@ -55,6 +56,7 @@ class Modes(NamedTuple):
     rebuilds: Mapping[int, Callable[[Any], Callable[[], Any] | None]] = {}
     on_save: Callable[[Any], None] | None = None
     on_write: tuple[Callable[[Any], None], ...] = ()
+    on_use: tuple[Callable[[Any], None], ...] = ()
     scopes: tuple[Callable[[], AbstractContextManager[Any]], ...] = ()
     once: Callable[[Callable[[], Any]], Any] = operator.call
 
@@ -79,7 +81,7 @@ class Context:
 
     __slots__ = (
         *("__weakref__", "cache", "channel", "checks_values", "comm_observers"),
-        *("gradient_observers", "inboxes", "journals", "modes", "op_began", "op_observers"),
+        *("gradient_observers", "inboxes", "modes", "op_began", "op_observers"),
         *("quiet", "rank", "results", "size", "stream", "tape_order"),
     )
 
@@ -92,8 +94,6 @@ class Context:
         """Resolved ops and moves. What is cached never changes what is sent."""
         self.results: WeakValueDictionary[Any, Any] = WeakValueDictionary()
         """The living buffers that ops declared as `shared` have read and made."""
-        self.journals: WeakSet[Any] = WeakSet()
-        """The journals that follow the attributes of modules."""
         self.inboxes: list[Any] = []
         """On the meta device, what the newest collective in flight would receive into."""
         self.op_observers: list[Callable[..., None]] = []

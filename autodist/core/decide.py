@@ -149,7 +149,9 @@ def _linearity(
         if len(tensors) > 1 or extreme or compute == dtypes.float16:
             operands = []
     widening = all(
-        dtypes.widens(spec.dtype, compute) and dtypes.widens(compute, result)
+        dtypes.widens(spec.dtype, compute)
+        and dtypes.widens(compute, result)
+        and (spec.storage == spec.dtype or result == spec.dtype)  # the sum must round to float16
         for spec in tensors.values()
     )
     kinds = set(op.linear) if widening else set()

@@ -44,7 +44,8 @@ class Convoy:
     def start(self, context: Context, parts: list[Array], fingerprint: int) -> "Flight":
         if self.is_simple:
             return Flight(self._send(context, parts[:], fingerprint))
-        ready, kept = [], []
+        ready: list[Array] = []
+        kept: list[Array] = []
         for move, sends, part in zip(self.moves, self.sends, parts):
             local, _ = move.run(context, part, UNKNOWN, -1 if sends else None)
             (ready if sends else kept).append(local)

@@ -1,4 +1,4 @@
-"""Takes back changes to tensors and to modules' attributes, around a run that nobody asked for."""
+"""Takes back changes to tensors and to modules, around a run that nobody asked for."""
 
 import weakref
 from collections.abc import Iterator
@@ -6,64 +6,81 @@ from contextlib import contextmanager
 from typing import Any
 
 from autodist.core.context import current, setting
-
-_ABSENT = object()
+from autodist.core.node import Leaf
+from autodist.core.tensor import Tensor
+from autodist.core.trees import mapped, tensors_in
 
 
 class Journal:
-    """How things were before they changed: the attributes of modules for as long as it lives, and
-    the tensors that are written inside `following_writes`. It keeps neither alive."""
+    """How things were before a block: the tensors that it writes, and the modules that it uses.
 
-    def __init__(self) -> None:
-        self._entries: dict[tuple[int, str | None], tuple[weakref.ref[Any], Any]] = {}
-        current().journals.add(self)
+    A module's parameters are left out. With `cuts_tapes`, a tensor among its other attributes is
+    kept without its tape, which a journal that lies on a later tape would otherwise keep for ever.
+    """
 
-    def following_writes(self) -> setting:
-        return setting(on_write=(*current().modes.on_write, self._note))
+    def __init__(self, cuts_tapes: bool = False) -> None:
+        self._cuts_tapes = cuts_tapes
+        self._tensors: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self._modules: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
+
+    def following(self) -> setting:
+        modes = current().modes
+        return setting(on_write=(*modes.on_write, self._note), on_use=(*modes.on_use, self._use))
 
     def rewind(self) -> None:
-        """Puts back all that has changed. To other journals, this is one more change."""
-        for (_, name), (reference, old) in list(self._entries.items()):
-            if (owner := reference()) is None:
-                continue
-            if name is None:
-                owner._become(old)
-                owner._join(old._node)._views(old._view)
-                continue
-            about_to_set(owner, name)
-            if old is _ABSENT:
-                vars(owner).pop(name, None)
-            else:
-                vars(owner)[name] = old
+        """Puts all of it back. To other journals, this is one more change."""
+        for reference, old in list(self._tensors.values()):
+            if (x := reference()) is not None:
+                x._become(old)
+                x._join(old._node)._views(old._view)
+        for found, attributes in list(self._modules.values()):
+            if (module := found()) is not None:
+                about_to_use(module)
+                for name in vars(module).keys() - attributes.keys() - module._trained:
+                    del vars(module)[name]
+                vars(module).update(attributes)
 
-    def _note(self, owner: Any, name: str | None = None) -> None:
-        key, journal = (id(owner), name), weakref.ref(self)
+    def _note(self, x: Tensor) -> None:
+        key, journal = id(x), weakref.ref(self)
 
         def forget(_: object) -> None:
             if (alive := journal()) is not None:
-                del alive._entries[key]
+                del alive._tensors[key]
 
-        if key not in self._entries:
-            old = vars(owner).get(name, _ABSENT) if name else owner._snapshot()._views(owner._view)
-            self._entries[key] = weakref.ref(owner, forget), old
+        if key not in self._tensors:
+            self._tensors[key] = weakref.ref(x, forget), x._snapshot()._views(x._view)
+
+    def _use(self, module: Any) -> None:
+        if (known := self._modules.get(id(module))) is None or known[0]() is not module:
+            trained = module._trained
+            attributes = {name: x for name, x in vars(module).items() if name not in trained}
+            for name, value in attributes.items() if self._cuts_tapes else ():
+                if isinstance(value, Tensor | tuple) and any(map(_has_tape, tensors_in(value))):
+                    attributes[name] = mapped(_without_tape, value)
+            self._modules[id(module)] = weakref.ref(module), attributes
 
 
-def about_to_set(module: object, name: str) -> None:
-    if journals := current().journals:
-        for journal in journals:
-            journal._note(module, name)
+def _has_tape(x: Tensor) -> bool:
+    return not isinstance(x._node, Leaf | None)
+
+
+def _without_tape(x: Tensor) -> Tensor:
+    return x._snapshot()._join(Leaf(x._spec, x._fingerprint)) if _has_tape(x) else x
+
+
+def about_to_use(module: Any) -> None:
+    """Comes before a module is called, or its attributes are changed."""
+    for listener in current().modes.on_use:
+        listener(module)
 
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
     """Whatever the block does to tensors and modules is taken back at its end."""
-    context, journal = current(), Journal()
-    # Older journals would take this block's changes for the user's.
-    others, context.journals = context.journals, weakref.WeakSet([journal])
-    with setting(on_write=()):
+    journal = Journal()
+    with setting(on_write=(), on_use=()):  # older journals would take its changes for the user's
         try:
-            with journal.following_writes():
+            with journal.following():
                 yield
         finally:
             journal.rewind()
-            context.journals = others

@@ -363,7 +363,7 @@ class Methods:
         """`cumsum`, in place."""
     @property
     def data(self) -> Tensor:
-        """The same value, cut off from the tape. A write into it still reaches this tensor."""
+        """The same value, cut off from the tape. Writing or loading into it reaches this tensor."""
     def deg2rad(self) -> Tensor:
         """Degrees as radians, element by element."""
     def deg2rad_(self) -> Tensor:
@@ -371,7 +371,7 @@ class Methods:
     def det(self) -> Tensor:
         """`linalg.det`."""
     def detach(self) -> Tensor:
-        """The same value, cut off from the tape. A write into it still reaches this tensor."""
+        """The same value, cut off from the tape. A method that writes into it reaches this tensor."""
     def detach_(self) -> Tensor:
         """Cuts this tensor off from the tape."""
     @property

@@ -63,14 +63,16 @@ class Leaf(Node):
         label, mark: The hash of its name, and its value's fingerprint. They tell the guard which
             parameter a gradient belongs to.
         serial: When it was made.
+        replacements: How often the tensor's `data` has been assigned.
     """
 
-    __slots__ = ("frozen", "grad", "grad_spec", "label", "mark", "serial", "spread")
+    __slots__ = ("frozen", "grad", "grad_spec", "label", "mark", "replacements", "serial", "spread")
 
     def __init__(self, spec: Spec, mark: int) -> None:
         self.order, self.parents, self.hooks = -1, (), None
         self.label, self.mark, self.serial, self.frozen = 0, mark, next(_serials), False
         self.grad: Any = None
+        self.replacements = 0
         self.spread: Callable[[Spec], Spec] | None = None
         self.lay_out(spec)
 

@@ -1,7 +1,8 @@
 """Walks nested tuples, lists and dicts: takes their tensors out, and puts them back."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+import copy
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -65,22 +66,34 @@ def _container(kind: Any, keys: Any, items: list[Any]) -> Any:
     return getattr(kind, "_make", kind)(items) if keys is None else kind(zip(keys, items))
 
 
+def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys or positions in a container of any class, with its items."""
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    return value.items() if isinstance(value, dict | UserDict) else ()
+
+
 def mapped(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
     """The same nest, with `function` of each item of that `kind`."""
     if isinstance(value, kind):
         return function(value)
-    if (found := _items(value)) is None:
-        return value
-    return _container(type(value), found[0], [mapped(function, each, kind) for each in found[1]])
+    if (found := _items(value)) is not None:
+        return _container(type(value), found[0], [mapped(function, x, kind) for x in found[1]])
+    # A class of the user's own is copied, and only if it has such items.
+    new = {key: y for key, x in _entries(value) if (y := mapped(function, x, kind)) is not x}
+    if new and isinstance(value, tuple):
+        return type(value)([new.get(position, x) for position, x in enumerate(value)])
+    value = copy.copy(value) if new else value
+    for key, item in new.items():
+        value[key] = item
+    return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in lists, tuples and dicts of any class, however they nest."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [y for each in value for y in tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []
+    """The tensors that `mapped` finds, in its order."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [y for _, each in _entries(value) for y in tensors_in(each)]
 
 
 def flatten(value: Any, tensors: list[Tensor]) -> Tree:

@@ -55,7 +55,7 @@ class _Tap(Function):
     @staticmethod
     def forward(ctx: Any, callback: Callable[..., Sequence[Any]], *tensors: Tensor) -> Any:
         ctx.callback = callback
-        return tuple(x.clone() for x in tensors)
+        return tensors
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from autodist.core.journal import about_to_set
+from autodist.core.journal import about_to_use
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.parameter import Parameter
 
@@ -57,12 +57,12 @@ class Members:
             )
         if isinstance(value, Buffer):
             self._buffers[name], value = value.persistent, value.data
-        about_to_set(self, name)
+        about_to_use(self)
         super().__setattr__(name, value)
         (self._trained.add if isinstance(value, Parameter) else self._trained.discard)(name)
 
     def __delattr__(self, name: str) -> None:
-        about_to_set(self, name)
+        about_to_use(self)
         super().__delattr__(name)
         self._trained.discard(name)
         self._buffers.pop(name, None)

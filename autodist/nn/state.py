@@ -24,7 +24,7 @@ def state_of(module: Members, keep_vars: bool) -> dict[str, Tensor]:
     if keep_vars:
         return state
     # One that is off the tape may be thawed later, so it is not handed out either.
-    values = {x: x.detach() for x in dict.fromkeys(state.values())}
+    values = {x: x.data for x in dict.fromkeys(state.values())}
     return {name: values[x] for name, x in state.items()}
 
 

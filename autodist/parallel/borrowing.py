@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from autodist.core.context import current
+from autodist.core.journal import about_to_use
 from autodist.core.tensor import Tensor
 from autodist.nn import Module, Parameter
 
@@ -28,6 +30,8 @@ class StandingIn:
         self._slots, self._tensors = slots, tensors
 
     def __enter__(self) -> None:
+        for module, _ in self._slots if current().modes.on_use else ():
+            about_to_use(module)
         self._originals = [module.__dict__[name] for module, name in self._slots]
         self._marks = [x._fingerprint for x in self._tensors]
         for (module, name), x in zip(self._slots, self._tensors):

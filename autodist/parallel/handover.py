@@ -1,13 +1,14 @@
-"""Passes a stage's results to ranks that have not run it."""
+"""Passes a stage's results to ranks that could not step through it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from autodist.core.context import current
 from autodist.core.rng import stream_position
-from autodist.core.tensor import Tensor
+from autodist.core.tensor import OutsideMeshError, Tensor
 from autodist.core.trees import Tree, flatten_result
-from autodist.core.world import ProcessMesh, share
+from autodist.core.world import ProcessMesh, anyone, share
 from autodist.layout.mesh import Mesh
 from autodist.layout.spec import Spec
 from autodist.ops.distributed.placing import laid_as
@@ -24,30 +25,43 @@ class Parcel(NamedTuple):
 
 
 class Crew:
-    """A pipeline's ranks. Each runs its own stages alone, and is told about the others.
+    """A pipeline's ranks, during one call.
 
-    A rank with nobody to tell it, in a dry run or outside the pipeline, runs them all, without
-    buffers.
+    Each steps through all stages, those of other ranks without buffers, so that a stage may use a
+    tensor from any mesh. But a stage may also read its own values. A rank outside it then stops
+    following: it runs its own stages alone, and is told about the others.
     """
 
     def __init__(self, everyone: ProcessMesh) -> None:
         context = current()
-        self._rank, self._everyone = context.rank, everyone
+        self._rank, self._everyone, self.follows = context.rank, everyone, True
         self._alone = context.channel is None or context.rank not in everyone
 
     def runs(self, mesh: Mesh) -> bool:
-        return self._alone or self._rank in mesh._positions
+        return self.follows or self._rank in mesh._positions
 
     def speaks_for(self, mesh: Mesh) -> bool:
         return self._alone or self._rank == mesh._ranks[0]
 
+    @contextmanager
+    def stepping_through(self, mesh: Mesh) -> Iterator[None]:
+        try:
+            yield
+        except OutsideMeshError:
+            if self._alone or self._rank in mesh._positions:
+                raise
+            self.follows = False
+
     def told(self, what: str, facts: Any, source: Mesh, target: Mesh) -> Any:
-        """The `facts` that the ranks of `source` have. Those of both meshes call it."""
-        if self._alone or source == target:
+        """The `facts` that the ranks of `source` have, for those of `target` that have none."""
+        group, what = tuple(sorted({*source._ranks, *target._ranks})), f"Pipeline, {what}"
+        if self._alone or self._rank not in group or not anyone(what, group, facts is None):
             return facts
-        group = tuple(sorted({*source._ranks, *target._ranks}))
-        heard = share(f"Pipeline, {what}", group, facts if self.speaks_for(source) else None)
-        return facts if self.runs(source) else heard[group.index(source._ranks[0])]
+        heard = share(what, group, facts if self.speaks_for(source) else None)
+        return heard[group.index(source._ranks[0])] if facts is None else facts
+
+    def all_follow(self) -> bool:
+        return self._alone or not anyone("Pipeline", self._everyone._ranks, not self.follows)
 
     def reports(self, own: Any) -> list[Any]:
         """Every rank's report."""

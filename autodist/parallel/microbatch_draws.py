@@ -1,15 +1,17 @@
 """Finds where a microbatch's random draw lies in the draw that the whole batch would make.
 
-A shape does not say which of its dims is the batch, if any is. So once a stage draws, this rank
-steps through the stages with the whole batch's shapes, as a rank outside every mesh: that computes
-nothing and sends nothing.
+A shape such as (rows, length, width) that is no parameter's is cut along dim 0. Others do not say
+which dim is the batch, if any is. The stages are then stepped through once with the whole batch's
+shapes, and no values.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from autodist.core.context import Context, Modes, acting_as, current
+from autodist.comm.site import user_depth
+from autodist.core.context import Modes, current, resuming
 from autodist.core.interpreters import Interpreter
 from autodist.core.journal import leaving_no_trace
 from autodist.core.rng import Excerpt, elements_before
@@ -32,18 +34,30 @@ def _noted(listener: _Listener, shape: Shape) -> int:
 class WholeDraws:
     """The draws of one step. `shapes` may come from an earlier step, and is filled if need be."""
 
-    def __init__(self, run_whole: Callable[[], Any], rows: int, shapes: Shapes) -> None:
-        self._run_whole, self._rows, self._shapes = run_whole, rows, shapes
+    def __init__(
+        self, run_whole: Callable[[], Any], rows: int, shapes: Shapes, weights: Container[Shape]
+    ) -> None:
+        self._run_whole, self._rows, self._shapes, self._weights = run_whole, rows, shapes, weights
         self._start, self._has_looked = current().stream, False
 
     def excerpt(self, rows: range, shape: Shape) -> Excerpt | None:
         """Where the draw that has just taken its key lies. None if it is the whole draw."""
-        dims = self._batch_dims(len(rows), shape)
+        if not any(length % len(rows) == 0 for length in shape):
+            return None
+        is_plain = shape[0] == len(rows) and len(rows) not in shape[1:2] and len(shape) > 1
+        dims = (
+            [0] if is_plain and shape not in self._weights else self._batch_dims(len(rows), shape)
+        )
         if dims is None and not self._has_looked:
             self._look()
             dims = self._batch_dims(len(rows), shape)
-        if dims is None:  # a stage reads values, or draws row by row
+        if dims is None:
             dims = [0] if shape and shape[0] % len(rows) == 0 else []
+            warnings.warn(
+                f"Pipeline: a draw of shape {shape} may differ from the unpipelined one, since a "
+                "stage reads values or draws row by row; give draws the batch as dim 0.",
+                stacklevel=user_depth(),
+            )
         if not dims:
             return None
         per_row = shape[dims[0]] // len(rows)
@@ -65,8 +79,8 @@ class WholeDraws:
         def note(shape: Shape) -> None:
             self._shapes[self._number()] = shape
 
-        outside, self._has_looked = Context(-1, current().size), True
-        outside.modes, outside.stream = Modes(False, (_Listener(note),)), self._start
+        self._has_looked = True
         self._shapes.clear()
-        with acting_as(outside), leaving_no_trace(), suppress(Exception):
+        modes = Modes(False, (_Listener(note),), autocast=current().modes.autocast)
+        with resuming(modes, self._start), leaving_no_trace(), suppress(RuntimeError):
             self._run_whole()

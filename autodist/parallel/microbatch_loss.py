@@ -48,6 +48,7 @@ class MicrobatchLoss:
         self._loss_fn, self._targets, self._rows = loss_fn, targets, rows
         self._wholes: dict[int, _Whole | None] = {}
         self._locals: list[_Local] = []
+        self._sums: set[int] = set()
         self._unproven: defaultdict[Any, list[tuple[Tensor, int]]] = defaultdict(list)
         self._shares: list[Tensor] = []
         self._counts: list[Tensor] = []
@@ -76,7 +77,8 @@ class MicrobatchLoss:
         self._locals.clear()
 
         if weight is None:
-            share = total if rows == self._rows else total * (rows / self._rows)
+            is_whole = rows == self._rows or total._fingerprint in self._sums
+            share = total if is_whole else total * (rows / self._rows)
         elif rows == self._rows:
             share = total / weight
         elif local is not None and local.whole is not None and not self.returns_pairs:
@@ -105,7 +107,8 @@ class MicrobatchLoss:
             if readable and not math.isclose(min(rates), max(rates), rel_tol=1e-6):
                 return (
                     "Pipeline: a loss such as cross_entropy was averaged within microbatches whose "
-                    f"targets count differently, which is not the whole batch's mean; {_PAIR}."
+                    "targets count differently, which is not the whole batch's mean. That count "
+                    f"is unknown in a stage, and once loss_fn has read the output; {_PAIR}."
                 )
         return None
 
@@ -116,12 +119,14 @@ class MicrobatchLoss:
         with setting(mean=mean):
             return self._loss_fn(output, targets)
 
-    def _in_stage(self, stage: int, rows: int, total: Tensor, counts: Tensor) -> Tensor:
+    def _in_stage(self, stage: int, rows: int, total: Tensor, counts: Tensor | None) -> Tensor:
         return self._local_mean(stage, rows, total, counts, None)
 
     def _in_loss(
-        self, blank: Any, rows: int, numbers: Iterator[int], total: Tensor, counts: Tensor
+        self, blank: Any, rows: int, numbers: Iterator[int], total: Tensor, counts: Tensor | None
     ) -> Tensor:
+        if counts is None:
+            return self._local_mean("loss", rows, total, None, None)
         whole = self._whole(current().modes.once(numbers.__next__), blank)
         if whole is None or whole.size * rows != counts.size * self._rows:
             return self._local_mean("loss", rows, total, counts, whole)
@@ -129,8 +134,11 @@ class MicrobatchLoss:
         return total * (self._rows / rows) / whole.weight
 
     def _local_mean(
-        self, place: Any, rows: int, total: Tensor, counts: Tensor, whole: _Whole | None
+        self, place: Any, rows: int, total: Tensor, counts: Tensor | None, whole: _Whole | None
     ) -> Tensor:
+        if counts is None:
+            self._sums.add(total._fingerprint)
+            return total
         weight = ops.sum(counts)
         mean = total / weight
 
@@ -153,8 +161,8 @@ class MicrobatchLoss:
         if number not in self._wholes:
             context, calls, self._wholes[number] = current(), count(), None
 
-            def mean(total: Tensor, counts: Tensor) -> Tensor:
-                if next(calls) == number:
+            def mean(total: Tensor, counts: Tensor | None) -> Tensor:
+                if counts is not None and next(calls) == number:
                     raise _Counted(counts)
                 return total
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from autodist.comm.site import user_depth
 from autodist.core.context import current
 from autodist.core.node import Leaf, Node
 from autodist.core.rng import rewind_stream
-from autodist.core.tensor import OutsideMeshError, Tensor, as_tensor
+from autodist.core.tensor import Tensor, as_tensor
 from autodist.core.trees import mapped, tensors_in, unflatten
 from autodist.core.world import ProcessMesh
 from autodist.layout.spec import Spec
@@ -89,13 +89,11 @@ class Pipeline:
             values, slots = mapped(partial(moved, mesh=mesh), values), foreign(module, mesh)
             stage = Stage(module, mesh, slots, [moved(getattr(*slot), mesh) for slot in slots])
             parcel, tensors = None, None
-            # For backward to work, a rank must tape the other ranks' stages too, if it can.
-            if crew.runs(mesh) or current().modes.grad_enabled:
-                with nullcontext() if current().rank in mesh else suppress(OutsideMeshError):
-                    parcel, tensors = packed(stage.run(values), mesh)
-            parcel, problem = crew.told("a stage", (parcel, stage.problem), mesh, self._everyone)
-            if problem or parcel is None:
-                raise RuntimeError(problem or f"Pipeline: {type(module).__name__} reads values.")
+            with crew.stepping_through(mesh):
+                parcel, tensors = packed(stage.run(values), mesh)
+            if stage.problem:
+                raise RuntimeError(stage.problem)
+            parcel = crew.told("a stage", parcel, mesh, self._everyone)
             if tensors is None:
                 pairs = zip(absent(parcel.specs), parcel.taped)
                 tensors = [x._join(_Unseen(x._spec) if taped else None) for x, taped in pairs]
@@ -166,4 +164,9 @@ def _as_tensors(value: Any) -> Any:
             return as_tensor(value)
     elif hasattr(value, "__array__"):
         return as_tensor(value)
+    elif tensors_in(getattr(value, "__dict__", None)) and not tensors_in(value):
+        raise TypeError(
+            f"Pipeline: a {type(value).__name__} holds tensors, which could not be cut into "
+            "microbatches; pass them in a tuple, a list or a dict."
+        )
     return mapped(as_tensor, value, np.ndarray)

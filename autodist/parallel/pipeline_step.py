@@ -6,6 +6,7 @@ completes.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from autodist.autograd.gradients import accumulate, collect
 from autodist.core.context import current, setting
 from autodist.core.node import Leaf, Node
 from autodist.core.rng import rewind_stream, stream_position
-from autodist.core.tensor import Tensor, needs_gradient
+from autodist.core.tensor import Tensor, meta_only, needs_gradient
 from autodist.core.trees import mapped, tensors_in, unflatten
 from autodist.core.world import ProcessMesh
 from autodist.layout.spec import Spec
@@ -96,10 +97,9 @@ class PipelineStep:
         self._loss = MicrobatchLoss(loss_fn, self._targets, self._rows)
         given = tuple(x._spec for x in tensors_in([self._inputs, self._targets]))
         modes = tuple(each.training for module, _ in stages for each in module.modules())
+        weights = {x.shape for module in modules for x in module.parameters()}  # type: ignore[attr-defined]
         whole = partial(_run_whole, self._stages, loss_fn, self._inputs, self._targets)
-        self._draws = WholeDraws(whole, self._rows, known_draws((given, modes)))
-        for x in (*tensors, *(x for module, _ in stages for x in module.buffers())):
-            _ = x._data  # a lazy one must be made as this rank's part, and not in `_run_whole`
+        self._draws = WholeDraws(whole, self._rows, known_draws((given, modes)), weights)
         self._start, self._end = stream_position(), None
         self._totals: dict[Node, Contributions] = {}
         self._received: dict[tuple[int, int], tuple[Parcel, list[Tensor]]] = {}
@@ -109,10 +109,12 @@ class PipelineStep:
     def run(self, microbatches: int, schedule: str) -> Tensor:
         """The loss, on the last stage's mesh."""
         self._count = min(microbatches, self._rows)
-        runs = [self._crew.runs(stage.mesh) for stage in self._stages]
-        for kind, at, microbatch in global_order(len(runs), self._count, schedule):
-            if runs[at] or (kind in ("activations", "gradients") and runs[at + 1]):
-                getattr(self, f"_{kind}")(at, microbatch)
+        crew, meshes = self._crew, [stage.mesh for stage in self._stages]
+        for kind, at, microbatch in global_order(len(meshes), self._count, schedule):
+            is_transfer = kind in ("activations", "gradients")
+            if crew.runs(meshes[at]) or (is_transfer and crew.runs(meshes[at + 1])):
+                with crew.stepping_through(meshes[at]) if kind == "forward" else nullcontext():
+                    getattr(self, f"_{kind}")(at, microbatch)
         return self._finish()
 
     def _loan(self, mesh: ProcessMesh, x: Tensor) -> Tensor:
@@ -158,7 +160,9 @@ class PipelineStep:
         source, target = self._stages[at + 1].mesh, self._stages[at].mesh
         _, leaves = self._received.pop((at + 1, microbatch))
         _, outputs = self._outputs.pop((at, microbatch))
-        arrived = [leaf._node in self._totals for leaf in leaves]
+        arrived = (
+            [leaf._node in self._totals for leaf in leaves] if self._crew.runs(source) else None
+        )
         seeds = []
         for leaf, x, has in zip(
             leaves, outputs, self._crew.told("gradients", arrived, source, target)
@@ -189,9 +193,12 @@ class PipelineStep:
             loss, factor = self._loss.total()
             loss = moved(loss, last)
             ending = loss._spec, factor, self._end
+        all_follow = crew.all_follow()
+        for leaf in [leaf for leaf in totals if leaf.spec.mesh and not crew.runs(leaf.spec.mesh)]:
+            del totals[leaf]  # it stopped following midway
         specs = {
             index: [term._spec for term in totals[leaf]]
-            for index, leaf in enumerate(self._leaves)
+            for index, leaf in enumerate(() if all_follow else self._leaves)
             if leaf in totals and leaf.spec.mesh and crew.speaks_for(leaf.spec.mesh)
         }
         problem = next((stage.problem for stage in self._stages if stage.problem), None)
@@ -220,9 +227,14 @@ class PipelineStep:
 def _run_whole(
     stages: Sequence[Stage], loss_fn: Callable[..., Any], values: Any, targets: Any
 ) -> None:
+    """Steps through the stages with the whole batch's shapes, and no values."""
     for stage in stages:
-        values = stage.run(mapped(clone, mapped(partial(moved, mesh=stage.mesh), values)))
+        values = stage.run(mapped(partial(_blank_on, stage.mesh), values))
     loss_fn(values, targets)
+
+
+def _blank_on(mesh: ProcessMesh, x: Tensor) -> Tensor:
+    return meta_only(onto(x._spec, mesh))
 
 
 def _batch_length(tensors: Sequence[Tensor]) -> int:

@@ -17,8 +17,8 @@ class Action(NamedTuple):
 def global_order(stages: int, microbatches: int, schedule: str) -> tuple[Action, ...]:
     """One order of all actions that agrees with each stage's own.
 
-    Each rank takes from it what concerns its own stages, which so run at the same time and meet
-    only at their transfers.
+    Every rank walks all of it. Other stages' passes have no buffers there and never wait, so the
+    stages run at the same time and meet only at their transfers.
     """
     queues = [deque(_own_order(stage, stages, microbatches, schedule)) for stage in range(stages)]
     order = []

@@ -9,6 +9,7 @@ import numpy as np
 
 from autodist import ops
 from autodist.core import rng
+from autodist.core.context import current
 from autodist.core.tensor import Tensor
 from autodist.spellings.options import device_name
 
@@ -100,10 +101,14 @@ def drawing_from(generator: Generator | None) -> Iterator[None]:
     if not isinstance(generator, Generator):
         raise TypeError(f"generator is {generator!r}; give an autodist.torch.Generator.")
     outer = _global_position()
-    rng.rewind_stream(generator._position)
+    # A second run of `recompute` draws what the first did, and leaves the generator alone.
+    now = [generator._position]
+    start = current().modes.once(lambda: now)
+    rng.rewind_stream(start[0])
     try:
         yield
-        generator._position = _global_position()
+        if start is now:
+            generator._position = _global_position()
     finally:
         rng.rewind_stream(outer)
 

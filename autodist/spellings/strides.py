@@ -15,7 +15,7 @@ from autodist.core.tensor import Tensor
 from autodist.layout.split import Shape
 from autodist.ops.array.shape import _PERMUTED, _RESHAPED
 from autodist.ops.array.slicing import _SLICED
-from autodist.ops.array.views import Lens, as_view, base_of, is_view, root_of
+from autodist.ops.array.views import READ_ONLY, Lens, as_view, base_of, is_view, root_of
 from autodist.ops.hints import ShapeLike
 
 Strides = tuple[int, ...]
@@ -48,7 +48,9 @@ def strides_of(x: Tensor) -> Strides | None:
     if base is None:
         return row_major(x._spec.shape)
     strides = strides_of(base)
-    return None if strides is None else _through(*x._view[1:3], base._spec.shape, strides)
+    return (
+        None if strides is None else _through(x._view.lens, x._view.key, base._spec.shape, strides)
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +81,7 @@ def is_row_major(x: Tensor) -> bool:
     if not is_view(x) or 0 in x.shape:
         return True
     strides, root = strides_of(x), root_of(x)
-    if strides is None or (is_view(root) and root._view[1] is None):
+    if strides is None or root._view is READ_ONLY:
         return False
     return all(n == 1 or a == b for n, a, b in zip(x.shape, strides, row_major(x.shape)))
 

@@ -7,16 +7,17 @@ which running the function again fills.
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from autodist.core.context import current, resuming, setting
 from autodist.core.interpreters import primitive
-from autodist.core.journal import Journal, leaving_no_trace
+from autodist.core.journal import Journal, about_to_use, leaving_no_trace
 from autodist.core.node import Node
 from autodist.core.tape import TensorWrapper, saved
 from autodist.core.tensor import Tensor
-from autodist.core.trees import mapped
+from autodist.core.trees import mapped, tensors_in
+from autodist.ops.array.views import root_of
 
 T = TypeVar("T")
 
@@ -44,7 +45,11 @@ class _Segment:
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         context = current()
         self.fn, self.arguments = fn, mapped(saved, (args, kwargs))
-        self.modes, self.stream, self.journal = context.modes, context.stream, Journal()
+        self.modes, self.stream, self.journal = (
+            context.modes,
+            context.stream,
+            Journal(cuts_tapes=True),
+        )
         self.slots: list[tuple[weakref.ref[_Slot], object]] = []
         self.memory: list[Any] = []
         self.replayed = False
@@ -108,6 +113,17 @@ class _Gate(Node):
         return (grad,)
 
 
+def _use_modules_within_reach(fn: Any, arguments: Sequence[Any]) -> None:
+    """A method or a closure may read a module's attributes and never call it."""
+    near = [getattr(fn, "__self__", None), *arguments]
+    for cell in getattr(fn, "__closure__", None) or ():
+        with suppress(ValueError):  # it is still empty
+            near.append(cell.cell_contents)
+    for each in near:
+        if hasattr(type(each), "named_parameters"):  # `nn` lies above this layer
+            about_to_use(each)
+
+
 @primitive
 def recompute(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """`fn(*args, **kwargs)`, keeping only its arguments: backward runs it again for the rest.
@@ -126,12 +142,14 @@ def recompute(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     if not context.modes.grad_enabled:
         return fn(*args, **kwargs)
     segment, start = _Segment(fn, args, kwargs), next(context.tape_order)
-    with segment.first_run(), segment.journal.following_writes():
+    with segment.first_run(), segment.journal.following():
+        _use_modules_within_reach(fn, (*args, *kwargs.values()))
         result = fn(*args, **kwargs)
 
     def gated(y: Tensor) -> Tensor:
         if y._node is None or y._node.order < start:
             return y
-        return y._snapshot()._join(_Gate(segment, y._node))
+        is_view = any(root_of(y) is root_of(x) for x in tensors_in(args))
+        return y._snapshot()._join(_Gate(segment, y._node))._views(y._view if is_view else None)
 
     return mapped(gated, result)

@@ -99,7 +99,7 @@ inline bool fits(Object found, Object spec) {
 }
 
 inline void contribute(Object pending, Object node, Ref term) {
-  if (!fits(spec_of(term), Node.spec(node))) term = call(fitted, {term, Node.spec(node)});
+  if (!fits(spec_of(term), Node.spec(node))) term = call(fitted, {term, node});
   if (Object terms = find(pending, node)) return void(call(merge, {terms, term}));
   const Ref terms = own(PyList_New(1));
   PyList_SET_ITEM(Object(terms), 0, term.release());

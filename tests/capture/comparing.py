@@ -22,7 +22,7 @@ def assert_same(actual, expected):
 def reaches(x, tensors):
     """Whether a write into `x` is refused, or goes on to one of `tensors`."""
     root = views.root_of(x)
-    return root._view is views._READ_ONLY or (root is not x and id(root) in map(id, tensors))
+    return root._view is views.READ_ONLY or (root is not x and id(root) in map(id, tensors))
 
 
 def outcome(fn, args, leaves):

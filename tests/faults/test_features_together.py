@@ -11,6 +11,7 @@ from autodist import Partial, Replicate, Shard, nn
 from autodist.core import context
 from autodist.debug import CommDebugMode
 from autodist.parallel import fully_shard, parallelize, shard_optimizer
+from autodist.spellings.sampling_streams import Generator
 from autodist.testing import simulate
 
 F = nn.functional
@@ -315,3 +316,74 @@ def test_six_hundred_batch_sizes_stay_resolved():
         return len(context.current().cache)
 
     assert 60 * simulate(main, 1)[0] < context._CACHE_ENTRIES / 2
+
+
+def test_a_python_step_whose_surroundings_change_is_not_replayed():
+    def scaled(x):
+        for k in (2.0, 3.0):
+            x = ad.local_map(lambda part: part * k, [[Shard(0)]])(x)  # noqa: B023
+        return x
+
+    x, fn = ad.ones(2, mesh=ad.init_mesh(x=1), placements=[Shard(0)]), ad.to_static(scaled)
+    assert fn(x).tolist() == fn(x).tolist() == [6, 6]
+    with pytest.raises(RuntimeError, match="changes after its call"):
+        fn.program(x)
+
+
+def test_a_python_step_that_needs_real_values_runs_uncaptured_and_draws_nothing_extra():
+    class Root(Cube):
+        @staticmethod
+        def forward(ctx, x):
+            noise = np.random.random()
+            return ad.to_tensor(np.linalg.cholesky(x.numpy() - np.eye(2)) + noise)
+
+    np.random.seed(0)
+    noise = np.random.random()
+    np.random.seed(0)
+    np.testing.assert_allclose(
+        ad.to_static(Root.apply)(5 * np.eye(2)).numpy(), 2 * np.eye(2) + noise
+    )
+
+
+def test_recompute_keeps_no_earlier_step_through_an_attribute():
+    class Noting(nn.Module):
+        def forward(self, x):
+            self.last = ad.tanh(x)
+            return ad.sin(x)
+
+    module, w, kept = Noting(), ad.ones(2, stop_gradient=False), []
+    for _ in range(5):
+        ad.recompute(module, 2 * w).sum().backward()
+        kept.append(weakref.ref(module.last._data))
+    assert [each() is None for each in kept[:3]] == [True] * 3
+
+
+def test_recompute_repeats_a_generators_draws_and_passes_writes_to_its_arguments():
+    def noisy(x):
+        return x * ad.zeros(3).uniform_(generator=generator)
+
+    generator, x = Generator().manual_seed(1), ad.ones(3, stop_gradient=False)
+    y, state = ad.recompute(noisy, x), generator.get_state().tolist()
+    assert ad.grad(y.sum(), x)[0].tolist() == y.tolist() and generator.get_state().tolist() == state
+    h = 1 * x
+    ad.recompute(lambda h: h[:1], h)[0] = 5
+    assert h.tolist() == [5, 1, 1]
+
+
+@pytest.mark.parametrize("zero", [False, True])
+def test_a_float16_gradient_overflows_when_it_does_on_one_rank(zero):
+    def main():
+        mesh = ad.init_mesh(dp=-1)
+        layer = parallelize(nn.Linear(2, 1, bias=False), mesh)
+        layer = fully_shard(layer, "dp") if zero else layer
+        x = ad.shard_tensor([[3e4, 4e4]] * 2 + [[3e4, -4e4]] * 2, mesh, [Shard(0)])
+        with ad.autocast("float16"):
+            y = layer(x)
+        with CommDebugMode() as comm, ad.no_sync():
+            y.backward(ad.ones_like(y), retain_graph=True)
+        assert not comm.get_total_counts()
+        layer.zero_grad()
+        y.backward(ad.ones_like(y))
+        return layer.weight.grad.tolist()
+
+    assert simulate(main, 1) + simulate(main, 2) == [[[np.inf, 0]]] * 3

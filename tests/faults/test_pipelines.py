@@ -1,5 +1,9 @@
 """Pipelines of 2 stages, a rank each, and 2 microbatches, against the model that they stand for."""
 
+from collections import UserDict
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -110,6 +114,48 @@ def test_a_stage_may_read_its_own_values():
         return pipeline(VALUES).item(), ad.no_grad()(pipeline)(VALUES).item()
 
     assert simulate(main, 2) == [(7, 7)] * 2
+
+
+def test_a_summed_loss_is_the_whole_batchs_sum():
+    compare((), (), partial(F.cross_entropy, reduction="sum"), LOGITS, LABELS)
+    compare((), (), ad.to_static(partial(F.mse_loss, reduction="sum")), VALUES, MASK)
+    compare((), (), lambda y, t: F.mse_loss(y, t, reduction="sum") / len(y), VALUES, MASK)
+
+
+@pytest.mark.parametrize("kind", [type("Batch", (dict,), {}), UserDict])
+def test_a_mapping_of_any_class_is_cut_into_microbatches(kind):
+    compare([lambda w, batch, x: w * batch["x"] * x], (), mean, (kind(x=VALUES), VALUES), None)
+
+
+def test_an_object_that_hides_tensors_is_refused():
+    with pytest.raises(TypeError, match="a SimpleNamespace holds tensors"):
+        simulate(
+            lambda: piped([Stage(), Stage()], mean).step(SimpleNamespace(x=ad.ones(4)), VALUES), 2
+        )
+
+
+def test_a_loss_may_use_a_leaf_of_another_stage():
+    def main():
+        stages, mesh = [Stage(), Stage()], ad.init_mesh(pp=2, dp=1)
+
+        def loss_fn(y, _):
+            return y.mean() + ad.reshard(stages[0].w, mesh[1], [ad.Replicate()]) ** 2
+
+        loss = piped(stages, loss_fn).step(VALUES, None)
+        return loss.item(), ad.reshard(stages[0].w.grad, mesh, [ad.Replicate()] * 2).item()
+
+    assert simulate(main, 2) == [(3.5, 4.5)] * 2
+
+
+def test_placing_a_draw_spoils_no_cache_of_the_users():
+    tables = {}
+
+    def stage(w, x):
+        key = ad.get_rank(), x.process_mesh
+        table = tables.setdefault(key, ad.ones(2, mesh=x.process_mesh))
+        return F.dropout(w * x.T, 0.5).T * table
+
+    compare([stage], [stage], mean, ROWS, None)
 
 
 def test_a_stage_may_change_its_input_in_place():

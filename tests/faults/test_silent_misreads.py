@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,45 @@ def test_a_write_spares_the_tape_and_an_augmented_assignment_spares_the_base():
     with pytest.raises(RuntimeError, match="a leaf that needs a gradient"):
         x[0].zero_()
     assert x.tolist() == [[1, 2]]
+
+
+def test_loading_into_a_detached_snapshot_spares_the_weight(tmp_path):
+    layer = nn.Linear(1, 1)
+    layer.register_buffer("anchor", layer.weight.detach())
+    state = {"weight": np.ones((1, 1)), "bias": np.ones(1), "anchor": np.zeros((1, 1))}
+    layer.load_state_dict(state)
+    ad.checkpoint.save(tmp_path, {"average": [ad.zeros(1)]})
+    ad.checkpoint.load(tmp_path, {"average": [layer.bias.detach()]})
+    assert (layer.weight.item(), layer.bias.item(), layer.anchor.item()) == (1, 1, 0)
+
+
+def test_old_data_stays_apart_once_data_is_replaced():
+    p = nn.Parameter([1.0])
+    old, p.data = p.data, 5 * p.data
+    assert (old.mul_(2).item(), p.item()) == (2, 5)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_detached_tensor_is_the_same_whether_or_not_its_base_lives(kept):
+    h = 2 * ad.ones(1, stop_gradient=False)
+    detached = h.detach()
+    h += 10
+    h = h if kept else None
+    assert detached.mul_(2).item() == 4
+
+
+def test_views_keep_neither_a_long_chain_nor_a_tape():
+    rest = ad.arange(4000.0)
+    first = weakref.ref(rest)
+    for _ in range(1000):
+        batch, rest = rest[:4].reshape(2, 2), rest[4:]
+    assert first() is None and batch.detach().sum().item() == 4 * 3997.5
+    h = ad.sin(hidden := 2 * ad.ones(2, stop_gradient=False))
+    with ad.no_grad():
+        last = h[-1]
+    saved = weakref.ref(hidden._data)
+    del h, hidden
+    assert saved() is None and last.item() == pytest.approx(np.sin(2))
 
 
 def test_a_reshaped_temporary_can_be_written():

@@ -7,7 +7,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.nn.functional.precision import widened
 from autodist.nn.functional.reducing import checked_reduction
-from autodist.ops.array.counting import counted_mean
+from autodist.ops.array.counting import counted_mean, loss_sum
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn.activations import piecewise_linear
 from autodist.ops.nn.cross_entropy import row_losses
@@ -68,8 +68,7 @@ def _surprise(logits: Tensor, weight: Tensor | None) -> Tensor:
 def _reduce(losses: Tensor, reduction: str, counts: Any) -> Tensor:
     if reduction == "none":
         return losses
-    total = ops.sum(losses)
-    return total if reduction == "sum" else counted_mean(total, counts)
+    return loss_sum(losses) if reduction == "sum" else counted_mean(ops.sum(losses), counts)
 
 
 def cross_entropy(

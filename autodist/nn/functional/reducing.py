@@ -2,6 +2,7 @@
 
 from autodist import ops
 from autodist.core.tensor import Tensor
+from autodist.ops.array.counting import loss_sum
 
 
 def checked_reduction(
@@ -28,4 +29,4 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     """The losses themselves, their sum, or their mean over the global count."""
     if reduction == "none":
         return losses
-    return ops.mean(losses) if reduction == "mean" else ops.sum(losses)
+    return ops.mean(losses) if reduction == "mean" else loss_sum(losses)

@@ -13,10 +13,15 @@ def counted_mean(total: Tensor, counts: Any) -> Tensor:
     return mean_by(total, counts) if isinstance(counts, Tensor) else plain_mean(total, counts)
 
 
+def loss_sum(losses: Tensor) -> Tensor:
+    """The sum of a loss over its targets: a mean that divides by nothing."""
+    return mean_by(reduction.sum(losses), None)
+
+
 @primitive
-def mean_by(total: Tensor, counts: Tensor) -> Tensor:
+def mean_by(total: Tensor, counts: Tensor | None) -> Tensor:
     return (current().modes.mean or plain_mean)(total, counts)
 
 
 def plain_mean(total: Tensor, counts: Any) -> Tensor:
-    return total / reduction.sum(counts)
+    return total if counts is None else total / reduction.sum(counts)

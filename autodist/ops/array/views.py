@@ -6,6 +6,7 @@ lens, so that a write can be put back there.
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from autodist.core.context import current, setting
@@ -25,15 +26,40 @@ class Lens(NamedTuple):
     put: Callable[[Tensor, Tensor, Any], Tensor]
 
 
-_DETACHED = Lens(lambda base, _: untaped(base), lambda base, value, _: value)
-_READ_ONLY = (None, None, None, None)
+class View(NamedTuple):
+    """Where a write goes on to.
+
+    Attributes:
+        base: A tensor; a weak reference to one whose tape must not be kept; or None, which refuses.
+        mark: The base's fingerprint when the view last agreed with it.
+        depth: How many views lie behind this one.
+    """
+
+    base: Any
+    lens: Lens | None
+    key: Any
+    mark: int
+    depth: int
+
+
+MAX_DEPTH = 10
+"""A view of so many views takes no writes, or a loop such as `t = t[4:]` would keep every `t`."""
+# The key of these two counts how often the base's `data` had been replaced.
+_DETACHED, _DATA = (Lens(lambda base, _: untaped(base), lambda _, new, __: new) for _ in range(2))
+READ_ONLY = View(None, None, 0, 0, 0)
+_new_view = partial(tuple.__new__, View)
 
 
 def as_view(
     x: Tensor, base: Tensor | None = None, lens: Lens | None = None, key: Any = 0
 ) -> Tensor:
     """Marks `x` as `lens.take(base, key)`. With no base, writes into it are refused."""
-    return x._views(_READ_ONLY if base is None else (base, lens, key, base._fingerprint))
+    depth = 0 if base is None or base._view is None else base._view.depth + 1
+    if base is None or depth >= MAX_DEPTH:
+        return x._views(READ_ONLY)
+    if x._node is None and base._node is not None:  # taken inside no_grad
+        base = _off_the_tape(base, _DATA)
+    return x._views(_new_view((base, lens, key, base._fingerprint, depth)))
 
 
 def is_view(x: Tensor) -> bool:
@@ -42,8 +68,20 @@ def is_view(x: Tensor) -> bool:
 
 def base_of(x: Tensor) -> Tensor | None:
     """The tensor that a write into `x` goes on to, if there is one."""
-    base = None if x._view is None else x._view[0]
-    return base() if isinstance(base, weakref.ref) else base
+    if x._view is None:
+        return None
+    base, lens, key, mark, _ = x._view
+    if lens is not _DETACHED and lens is not _DATA:
+        return base
+    if isinstance(base, weakref.ref):
+        # What it becomes must not depend on whether its base lives, so it never catches up.
+        base = base()
+        return base if base is not None and base._fingerprint == mark else None
+    return base if key == _replacements(base) else None
+
+
+def _replacements(x: Tensor) -> int:
+    return 0 if x._leaf is None else x._leaf.replacements
 
 
 def root_of(x: Tensor) -> Tensor:
@@ -54,24 +92,38 @@ def root_of(x: Tensor) -> Tensor:
 
 
 def undetached(x: Tensor) -> Tensor:
-    """The tensor of which `x` is the `detach()`, or else `x`."""
+    """The tensor of which `x` is the `data`, or else `x`."""
     base = base_of(x)
-    return x if base is None or x._view[1] is not _DETACHED else base
+    return x if base is None or x._view.lens is not _DATA else base
 
 
 def detach(x: Tensor) -> Tensor:
-    """The same value, cut off from the tape. A write into it still reaches this tensor."""
-    return (untaped(x) if x._is_made else x._snapshot()._join(None))._views(_way_back(x))
+    """The same value, cut off from the tape. A method that writes into it reaches this tensor."""
+    return _cut_off(x, _DETACHED)
 
 
-def _way_back(x: Tensor) -> Any:
-    """The view of a detached `x`. It holds no tensor that is on the tape, which would keep that."""
-    if x._view is None:
-        return weakref.ref(x), _DETACHED, 0, x._fingerprint
-    base, lens, key, mark = x._view
-    if lens in (_DETACHED, None):
-        return x._view
-    return base._snapshot()._join(None)._views(_way_back(base)), lens, key, mark
+def data_of(x: Tensor) -> Tensor:
+    """The same value, cut off from the tape. Writing or loading into it reaches this tensor."""
+    return _cut_off(x, _DATA)
+
+
+def _cut_off(x: Tensor, lens: Lens) -> Tensor:
+    return (untaped(x) if x._is_made else x._snapshot()._join(None))._views(_way_back(x, lens))
+
+
+def _off_the_tape(x: Tensor, lens: Lens) -> Tensor:
+    return x._snapshot()._join(None)._views(_way_back(x, lens))
+
+
+def _way_back(x: Tensor, lens: Lens) -> View:
+    """The view of a detached `x`. It holds no tensor that would keep a tape alive."""
+    view = x._view
+    if view is None:
+        base = x if isinstance(x._node, Leaf | None) else weakref.ref(x)
+        return View(base, lens, _replacements(x), x._fingerprint, 0)
+    if view.lens in (_DETACHED, _DATA):
+        return view._replace(lens=lens)
+    return view if view.base is None else view._replace(base=_off_the_tape(view.base, lens))
 
 
 def assign(x: Tensor, value: Tensor) -> Tensor:
@@ -88,10 +140,11 @@ def rebind(x: Tensor, value: Tensor) -> Tensor:
 
 def write(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Gives `x` the value `change(x)` in place, and the tensor that it views too. Returns `x`."""
-    if root_of(x)._view is _READ_ONLY:
+    if root_of(x)._view is READ_ONLY:
         raise RuntimeError(
-            "this tensor came from broadcasting, to_local() or a captured function, and a write "
-            "into it could not reach the original; write into the original, or into a clone()."
+            "this tensor came from broadcasting, to_local(), a captured function or over "
+            f"{MAX_DEPTH} views in a row, and a write into it could not reach the original; write "
+            "into the original, or into a clone()."
         )
     _refresh(x)
     _store(x, change(x))
@@ -101,8 +154,14 @@ def write(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 def overwrite(x: Tensor, value: Any) -> None:
     """Gives `x` a global value of its shape, from a tensor or host data, without taping.
 
-    It keeps its identity, dtype and layout. Of host data, a rank copies only its own part.
+    It keeps its identity, dtype and layout. Of host data, a rank copies only its own part. The
+    value goes on through views, but not through `detach()`, which often serves as a snapshot.
     """
+    link: Tensor | None = x
+    while link is not None and link._view is not None:
+        if link._view.lens is _DETACHED:
+            x._views(None)
+        link = base_of(link)
     with setting(grad_enabled=False):
         _refresh(x)
         spec = x._spec.but(hollow=False)
@@ -128,6 +187,7 @@ def replace_data(x: Tensor, data: Any) -> None:
         elif spec.mesh is None:
             spec = spec.but(device=max(old.device, spec.device))  # cpu < cuda < meta
         x._become(laid_as(value, spec, _assign))
+        x._as_leaf().replacements += 1  # what was taken from the old value no longer reaches it
         if (grad := x._grad) is not None:
             x.grad = astype(grad, x.dtype, copy=False) if grad.shape == x.shape else None
 
@@ -158,9 +218,10 @@ def _refresh(x: Tensor) -> None:
     """Takes a view anew if its base has changed, so that a write does not undo that change."""
     if (base := base_of(x)) is not None:
         _refresh(base)
-        link, lens, key, mark = x._view
-        if mark != base._fingerprint:
-            rebind(x, lens.take(base, key))._views((link, lens, key, base._fingerprint))
+        view = x._view
+        if view.mark != base._fingerprint:
+            value = view.lens.take(base, view.key)
+            rebind(x, value)._views(view._replace(mark=base._fingerprint))
 
 
 def _store(x: Tensor, value: Tensor) -> None:
@@ -171,9 +232,9 @@ def _pass_on(x: Tensor, value: Tensor, take_on: Callable[[Tensor], Any]) -> None
     """The base goes first: if it refuses the write, nothing has changed."""
     base, view = base_of(x), x._view
     if base is not None:
-        link, lens, key, _ = view
-        with setting(grad_enabled=current().modes.grad_enabled and lens is not _DETACHED):
-            _store(base, lens.put(base, value, key))
-        view = link, lens, key, base._fingerprint
+        taped = current().modes.grad_enabled and view.lens not in (_DETACHED, _DATA)
+        with setting(grad_enabled=taped):
+            _store(base, view.lens.put(base, value, view.key))
+        view = view._replace(mark=base._fingerprint)
     take_on(value)
     x._views(view)

@@ -5,6 +5,7 @@ values or local parts. It is then rehearsed: run on made-up values, in a world t
 """
 
 import itertools
+import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,13 +20,14 @@ from autodist.core.context import Context, Modes, acting_as, current, setting
 from autodist.core.interpreters import Interpreter
 from autodist.core.journal import leaving_no_trace
 from autodist.core.tensor import Tensor, needs_gradient
-from autodist.core.trees import Tree, flatten_result, mapped, unflatten
+from autodist.core.trees import Tree, flatten_result, mapped, tensors_in, unflatten
 from autodist.core.world import share
 from autodist.layout.dtypes import is_inexact
 from autodist.layout.split import box_shape
 from autodist.transforms.capture.graph import Instruction, Region, Value
-from autodist.transforms.capture.symbols import NotTraceable
+from autodist.transforms.capture.symbols import NotTraceable, Unrepeatable
 from autodist.transforms.capture.tracer import Tracer
+from autodist.transforms.capture.watch import Watch
 
 Outcome = tuple[Tree, list[Value]]
 
@@ -36,8 +38,8 @@ class _Gap:
 
 class PythonCall:
     def __init__(self, name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._name, self._fn, self._autocast = name, fn, current().modes.autocast
-        self._arguments = mapped(lambda _: _Gap(), (args, kwargs))
+        self._name, self.fn, self._autocast = name, fn, current().modes.autocast
+        self.arguments = mapped(lambda _: _Gap(), (args, kwargs))
         self.expected: Outcome
 
     def __repr__(self) -> str:
@@ -46,13 +48,19 @@ class PythonCall:
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tree, list[Tensor]]:
         results: list[Tensor] = []
         given = iter(tensors)
-        args, kwargs = mapped(lambda _: next(given), self._arguments, _Gap)
+        args, kwargs = mapped(lambda _: next(given), self.arguments, _Gap)
         with setting(autocast=self._autocast):
-            result = self._fn(*args, **kwargs)
+            result = self.fn(*args, **kwargs)
         return flatten_result(f"to_static: {self}", result, results), results
 
     def outcome(self, tensors: Sequence[Tensor]) -> Outcome:
-        tree, results = self.run(tensors)
+        """The types of the results, from a run that uses up none of NumPy's or Python's draws."""
+        states = random.getstate(), np.random.get_state()
+        try:
+            tree, results = self.run(tensors)
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
         return tree, [Value(y._spec, y.requires_grad) for y in results]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -120,26 +128,23 @@ def _record(tracer: Tracer, call: PythonCall, tensors: list[Tensor], known: Outc
     try:
         call.expected = known or _Rehearsal(call, operands, {}).outcome(current().rank)
     except Exception as error:
-        error.add_note(
-            f"to_static ran {call} on made-up values, to learn the shapes of its results. Pass it "
-            "every traced tensor as an argument; if it needs real values, call it outside."
-        )
-        raise
+        raise Unrepeatable(
+            f"to_static: {call} failed on the made-up values from which a trace learns the shapes "
+            "of its results. Pass it every tensor as an argument, or call it outside."
+        ) from error
+    for _, watch in tracer.watches:
+        watch.settle()  # what a call changes itself, a replay changes too
+    tracer.watches.append((str(call), Watch([call.fn, call.arguments])))
     tree, results = call.expected
     taped = current().modes.grad_enabled
     outputs = tracer.record(Instruction("python", operands, results, {"call": call}, taped))
     return unflatten(tree, iter(outputs))
 
 
-def _arguments(args: Any, kwargs: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    mapped(tensors.append, (args, kwargs))
-    return tensors
-
-
 @Tracer.handles(applied)
 def _function(tracer: Tracer, function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
-    tensors, known = _arguments(args, kwargs), None
+    tensors, known = tensors_in((args, kwargs)), None
+    tracer.check_watches()
     itself = partial(applied.__wrapped__, function)  # type: ignore[attr-defined]
     with suppress(NotTraceable), tracer.inside(Region()), leaving_no_trace():
         aside = PythonCall(function.__name__, itself, args, kwargs)
@@ -153,6 +158,7 @@ def _function(tracer: Tracer, function: type[Function], /, *args: Any, **kwargs:
 
 @Tracer.handles(run_on_parts)
 def _local_map(tracer: Tracer, fn: Any, mesh: Any, outs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracer.check_watches()
     name = f"local_map({getattr(fn, '__name__', type(fn).__name__)})"
     call = PythonCall(name, partial(run_on_parts, fn, mesh, outs), args, kwargs)
-    return _record(tracer, call, _arguments(args, kwargs), None)
+    return _record(tracer, call, tensors_in((args, kwargs)), None)

@@ -6,13 +6,16 @@ from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from autodist.core.context import Context, current
 from autodist.core.interpreters import primitive
-from autodist.core.tensor import Tensor
-from autodist.core.trees import Tree, flatten
+from autodist.core.tensor import Tensor, from_host
+from autodist.core.trees import Tree, flatten, mapped
 from autodist.transforms.capture.graph import Value
 from autodist.transforms.capture.program import Program
 from autodist.transforms.capture.replay import Replay
+from autodist.transforms.capture.symbols import Unrepeatable
 from autodist.transforms.capture.tracer import Tracer, trace
 from autodist.transforms.capture.watch import Watch
 
@@ -20,7 +23,8 @@ MAX_PROGRAMS = 32
 """How many programs a function keeps. The one that was used longest ago goes first."""
 
 _is_tensor = Tensor.__instancecheck__
-_Entry = tuple[Program, Watch, Replay]
+_Entry = tuple[Program | Unrepeatable, Watch, Replay | None]
+"""A program, or why there is none, in which case the function is just called."""
 _Cache = dict[Any, _Entry]
 
 
@@ -38,7 +42,10 @@ class StaticFunction:
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. It is traced if need be, and not run."""
-        return _entry(self, current(), args, kwargs, [])[0]
+        program = _entry(self, current(), args, kwargs, [])[0]
+        if isinstance(program, Unrepeatable):
+            raise Unrepeatable(*program.args)
+        return program
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it keeps each instance's programs in that instance."""
@@ -70,6 +77,9 @@ class StaticFunction:
 def _call(static: StaticFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
     program, _, replay = _entry(static, current(), args, kwargs, tensors)
+    if replay is None or not isinstance(program, Program):
+        args, kwargs = mapped(from_host, (args, kwargs), np.ndarray)
+        return static.__wrapped__(*args, **kwargs)
     return program._run(replay, tensors)
 
 
@@ -97,7 +107,7 @@ def _entry(
     caches, signature = static._static_caches, tuple(key)
     cache = caches.get(context) or caches.setdefault(context, {})
     entry = cache.pop(signature, None)
-    if entry is None or not (entry[0]._fits() and entry[1].unchanged()):
+    if entry is None or not _holds(entry):
         entry, lasts = _traced(static.__wrapped__, tree or flatten((args, kwargs), []), tensors)
         if not lasts:
             return entry
@@ -105,6 +115,11 @@ def _entry(
             del cache[next(iter(cache))]
     cache[signature] = entry
     return entry
+
+
+def _holds(entry: _Entry) -> bool:
+    program, watch, _ = entry
+    return (not isinstance(program, Program) or program._fits()) and watch.unchanged()
 
 
 def _traced(fn: Callable[..., Any], tree: Tree, tensors: list[Tensor]) -> tuple[_Entry, bool]:
@@ -115,7 +130,11 @@ def _traced(fn: Callable[..., Any], tree: Tree, tensors: list[Tensor]) -> tuple[
     if hasattr(fn, "named_parameters"):  # a tied weight goes by the module's name for it
         names |= {id(x): path for path, x in fn.named_parameters()}
     inputs = [Value(x._spec, x._node is not None) for x in tensors]
-    program = Program(*trace(fn, name, tree, inputs, names))
+    try:
+        program = Program(*trace(fn, name, tree, inputs, names))
+    except Unrepeatable as reason:
+        watch.settle()
+        return (Unrepeatable(f"{reason} {reason.__cause__ or ''}".rstrip()), watch, None), True
     # If it has stored a traced tensor and the next call reads that, tracing raises, where a
     # replay would silently start from the old state.
     stored = watch.settle() and Watch(roots).traced - watch.traced

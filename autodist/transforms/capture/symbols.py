@@ -28,6 +28,10 @@ class NotTraceable(RuntimeError):
     """The function does something that needs values."""
 
 
+class Unrepeatable(RuntimeError):
+    """The function is fine, but no program would do as it does."""
+
+
 class Symbol(Placeholder):
     """Lies where a traced tensor's buffer would, and so follows the value through in-place ops."""
 

@@ -21,7 +21,7 @@ from autodist.core.resolve import Step
 from autodist.core.tensor import Tensor, about_to_read, about_to_use_gradients
 from autodist.core.trees import Tree, flatten, flatten_result, unflatten
 from autodist.ops.array.counting import mean_by, plain_mean
-from autodist.ops.array.views import is_view, root_of
+from autodist.ops.array.views import READ_ONLY, is_view, root_of
 from autodist.plan.stages import AllReduce, Exchange
 from autodist.transforms.capture.graph import MAX_DEPTH, Graph, Instruction, Region, Value
 from autodist.transforms.capture.symbols import (
@@ -35,8 +35,10 @@ from autodist.transforms.capture.symbols import (
     Traced,
     Unassigned,
     UnassignedError,
+    Unrepeatable,
     alias,
 )
+from autodist.transforms.capture.watch import Watch
 from autodist.transforms.recompute import recompute
 
 _LOCAL_OPS = ("to_local", "from_local")
@@ -79,6 +81,7 @@ class Tracer(Interpreter):
     Attributes:
         discovering: How many enclosing loops are still learning the type of a None variable.
         skipped: Why branches could not be traced meanwhile.
+        watches: For each recorded call of Python, its name and the state that it can read.
     """
 
     def __init__(self) -> None:
@@ -87,6 +90,7 @@ class Tracer(Interpreter):
         self.written: dict[Value, _Lifted] = {}
         self.discovering = 0
         self.skipped: list[UnassignedError] = []
+        self.watches: list[tuple[str, Watch]] = []
         self._by_id: dict[int, _Lifted] = {}
 
     def op(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -178,6 +182,14 @@ class Tracer(Interpreter):
         self.record(Instruction(name, list(map(self.operand, operands)), [value] * gives))
         return number
 
+    def check_watches(self) -> None:
+        for name, watch in self.watches:
+            if not watch.unchanged():
+                raise Unrepeatable(
+                    f"to_static: {name} reads a variable or an attribute that changes after its "
+                    "call, which a replay would not see; pass that value as an argument."
+                )
+
     def before_write(self, x: Tensor) -> None:
         """Called before `x` changes in place."""
         traced = isinstance(x._data, Symbol)
@@ -244,7 +256,7 @@ def _refuse_gradients(tracer: Tracer) -> NoReturn:
 
 
 @Tracer.handles(mean_by)
-def _mean(tracer: Tracer, total: Tensor, counts: Tensor) -> Tensor:
+def _mean(tracer: Tracer, total: Tensor, counts: Tensor | None) -> Tensor:
     """What it divides by is up to whoever runs the program."""
     operands = [tracer.operand(total), tracer.operand(counts)]
     with tracer.inside(usual := Region()):
@@ -269,6 +281,7 @@ def trace(
         apart = {name: Modes._field_defaults[name] for name in _OF_THE_CALLER}
         with tracer.pushed(on_write=(tracer.before_write,), **apart):
             outputs, views, changes = _run(tracer, fn, inputs)
+            tracer.check_watches()
             if tracer.written:
                 gc.collect()  # a constant that is still alive would pass for a buffer
             for lifted in tracer.written.values():
@@ -334,7 +347,7 @@ def _run(
         """Whether a write into this result would have gone on to a tensor of the caller's."""
         root = root_of(x)
         outside = not isinstance(root, Traced) or any(root is each for each in given)
-        return is_view(x) and (outside or (is_view(root) and root._view[0] is None))
+        return is_view(x) and (outside or root._view is READ_ONLY)
 
     return outputs, [not isinstance(x, Unassigned) and reaches_out(x) for x in results], changes
 
