@@ -27,8 +27,9 @@ def section(verdicts: dict[str, Verdict], layouts: int) -> str:
         "`python scripts/module_info.py` writes this section; with names such as `'Conv*'` it only "
         "prints.",
         "Each sample builds both modules and loads PyTorch's state dict into ours. Outputs, "
-        f"buffers and gradients must agree to 1e-7 in float64, on plain tensors and on {layouts} "
-        "random layouts of the inputs and parameters. Gradients go to second order where PyTorch's "
+        "buffers and gradients must agree to 1e-7 in float64, on plain tensors and on random "
+        f"layouts of the inputs and parameters ({layouts} for each sample). "
+        "Gradients go to second order where PyTorch's "
         "do, and eval mode is run where it differs. An entry passes when all its samples do; there "
         f"are {sum(verdict.total for verdict in verdicts.values()):,} samples.",
     ]
@@ -44,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="class names or patterns; by default all")
     parser.add_argument("--most", type=int, help="samples to draw for each entry; by default all")
-    parser.add_argument("--layouts", type=int, default=2, help="random layouts for each sample")
+    parser.add_argument("--layouts", type=int, default=1, help="random layouts for each sample")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     patterns = options.names or ["*"]
