@@ -80,7 +80,9 @@ def _reflected(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def operator(x: Tensor, y: TensorLike, /) -> Tensor:
-        return views.assign(x, op(x, y))
+        return (
+            views.assign(x, op(x, y)) if x._view is None else views.augment(x, lambda x: op(x, y))
+        )
 
     return operator
 

@@ -64,15 +64,27 @@ class Leaf(Node):
             parameter a gradient belongs to.
         serial: When it was made.
         replacements: How often the tensor's `data` has been assigned.
+        mirrors: Weak references to the tensors that its `data` has given, which follow its value.
     """
 
-    __slots__ = ("frozen", "grad", "grad_spec", "label", "mark", "replacements", "serial", "spread")
+    __slots__ = (
+        "frozen",
+        "grad",
+        "grad_spec",
+        "label",
+        "mark",
+        "mirrors",
+        "replacements",
+        "serial",
+        "spread",
+    )
 
     def __init__(self, spec: Spec, mark: int) -> None:
         self.order, self.parents, self.hooks = -1, (), None
         self.label, self.mark, self.serial, self.frozen = 0, mark, next(_serials), False
         self.grad: Any = None
         self.replacements = 0
+        self.mirrors: Sequence[Any] = ()
         self.spread: Callable[[Spec], Spec] | None = None
         self.lay_out(spec)
 

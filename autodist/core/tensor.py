@@ -264,15 +264,23 @@ class Tensor(Methods):
             listener(self)
         value._lend(self)
         self._fingerprint, self._view = value._fingerprint, None
-        if self._leaf is not None:
-            self._leaf.mark = value._fingerprint
         if value._spec is not self._spec:
             self._respecify(value._spec)
+        elif self._leaf is not None:
+            self._tell_leaf(self._leaf)
 
     def _respecify(self, spec: Spec) -> None:
         self._spec = spec
         if self._leaf is not None:
             self._leaf.lay_out(spec)
+            self._tell_leaf(self._leaf)
+
+    def _tell_leaf(self, leaf: Leaf) -> None:
+        leaf.mark = self._fingerprint
+        for reference in leaf.mirrors:
+            if (mirror := reference()) is not None and mirror._view is not None:
+                self._lend(mirror)
+                mirror._spec, mirror._fingerprint = self._spec, self._fingerprint
 
     def _join(self, node: Node | None) -> "Tensor":
         """Takes this place on the tape."""
@@ -359,7 +367,7 @@ def update_in_place(tensors: Sequence[Tensor], kernel: Callable[[], Sequence[Ten
             x._data = result._data
         x._fingerprint = result._fingerprint
         if x._leaf is not None:
-            x._leaf.mark = result._fingerprint
+            x._tell_leaf(x._leaf)
 
 
 def _unpickled(

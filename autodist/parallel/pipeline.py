@@ -121,8 +121,8 @@ class Pipeline:
         loss = self._shared(step.run(1 if mixing else self._microbatches, self._schedule))
         if mixing and self._microbatches > 1:
             warnings.warn(
-                f"Pipeline: {type(mixing[0]).__name__} needs the whole batch's statistics, so the "
-                "batch runs as one microbatch; use eval() on it, or a norm such as GroupNorm.",
+                f"Pipeline: {type(mixing[0]).__name__} needs the whole batch in one call while it "
+                "trains, so that runs as one microbatch; use eval() on it, or another layer.",
                 stacklevel=user_depth(),
             )
         return loss

@@ -43,6 +43,8 @@ from autodist.torch import amp as amp
 from autodist.torch import autograd as autograd
 from autodist.torch import backends as backends
 from autodist.torch import cuda as cuda
+from autodist.torch import fft as fft
+from autodist.torch import func as func
 from autodist.torch import jit as jit
 from autodist.torch import linalg as linalg
 from autodist.torch import nn as nn
@@ -58,6 +60,12 @@ from autodist.torch.serialization import *
 
 clamp_, fill_, zero_ = Tensor.clamp_, Tensor.fill_, Tensor.zero_
 exp_, sigmoid_, sqrt_, tanh_ = Tensor.exp_, Tensor.sigmoid_, Tensor.sqrt_, Tensor.tanh_
+
+
+def _assert(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
 
 _exporting.share_keywords(globals())
 _dialect.speak_pytorch()

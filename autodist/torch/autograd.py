@@ -2,6 +2,7 @@
 
 from autodist.autograd import Function
 from autodist.core.tensor import Tensor
+from autodist.debug import detect_anomaly
 from autodist.spellings.gradients import backward, grad
 from autodist.spellings.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 
@@ -9,6 +10,7 @@ __all__ = [
     "Function",
     "Variable",
     "backward",
+    "detect_anomaly",
     "enable_grad",
     "grad",
     "inference_mode",

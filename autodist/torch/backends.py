@@ -4,6 +4,7 @@ Each only gives a permission, which is never used: kernels here are always repea
 products keep all their bits.
 """
 
+import sys
 from dataclasses import dataclass, field
 
 __all__ = ["cuda", "cudnn"]
@@ -28,6 +29,7 @@ class _Cuda:
 
 
 cudnn, cuda = _Cudnn(), _Cuda()
+sys.modules[f"{__name__}.cudnn"] = cudnn  # type: ignore[assignment]  # so that it can be imported
 
 
 def set_float32_matmul_precision(precision: str) -> None:

@@ -14,6 +14,7 @@ __all__ = [
     "is_available",
     "manual_seed",
     "manual_seed_all",
+    "set_device",
     "synchronize",
 ]
 
@@ -33,6 +34,10 @@ def device_count() -> int:
 def current_device() -> int:
     """0, which as a `device` means this rank's GPU."""
     return 0
+
+
+def set_device(device: str | int) -> None:
+    """Does nothing: each rank has been given its GPU."""
 
 
 def manual_seed(seed: int) -> None:

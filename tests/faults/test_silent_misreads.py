@@ -88,6 +88,25 @@ def test_loading_into_a_detached_snapshot_spares_the_weight(tmp_path):
     assert (layer.weight.item(), layer.bias.item(), layer.anchor.item()) == (1, 1, 0)
 
 
+def test_a_kept_state_dict_follows_the_module_and_augmented_writes_reach_it():
+    def main():
+        mesh = ad.init_mesh(x=2)
+        model, average = (ad.parallel.parallelize(nn.Linear(2, 1, bias=False), mesh) for _ in "ab")
+        live, mean = (each.state_dict(keep_vars=False)["weight"] for each in (model, average))
+        ad.parallel.fully_shard(model, "x")
+        live.fill_(8), mean.zero_()
+        optimizer = ad.optim.Adam(model.parameters(), lr=1, eps=0)
+        for _ in range(2):
+            model.weight.grad = ad.ones_like(model.weight)
+            optimizer.step()
+            mean *= 0.5
+            mean += 0.5 * live
+            model.weight.data -= 1
+        return live.tolist(), average.weight.tolist()
+
+    np.testing.assert_allclose(simulate(main, 2), [([[4, 4]], [[4.25, 4.25]])] * 2, 1e-5)
+
+
 def test_old_data_stays_apart_once_data_is_replaced():
     p = nn.Parameter([1.0])
     old, p.data = p.data, 5 * p.data

@@ -103,8 +103,15 @@ def detach(x: Tensor) -> Tensor:
 
 
 def data_of(x: Tensor) -> Tensor:
-    """The same value, cut off from the tape. Writing or loading into it reaches this tensor."""
-    return _cut_off(x, _DATA)
+    """The same value, cut off from the tape. Writing or loading into it reaches this tensor.
+
+    That of a parameter or buffer also follows its later values.
+    """
+    result = _cut_off(x, _DATA)
+    if isinstance(base := result._view.base, Tensor) and result._view.lens is _DATA:
+        leaf = base._as_leaf()
+        leaf.mirrors = [*(each for each in leaf.mirrors if each() is not None), weakref.ref(result)]
+    return result
 
 
 def _cut_off(x: Tensor, lens: Lens) -> Tensor:
@@ -129,6 +136,11 @@ def _way_back(x: Tensor, lens: Lens) -> View:
 def assign(x: Tensor, value: Tensor) -> Tensor:
     """Gives `x` alone a new value in place. It keeps its identity, dtype and layout."""
     return rebind(x, _conformed(x, value))
+
+
+def augment(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x += y` and the like. It changes `x` alone, unless `x` is another tensor's `data`."""
+    return assign(x, change(x)) if undetached(x) is x else write(x, change)
 
 
 def rebind(x: Tensor, value: Tensor) -> Tensor:
@@ -176,6 +188,8 @@ def overwrite(x: Tensor, value: Any) -> None:
 
 def replace_data(x: Tensor, data: Any) -> None:
     """`x.data = data`: any shape and dtype. A distributed tensor keeps its layout if that fits."""
+    if isinstance(data, Tensor) and data is not x and undetached(data) is x:
+        return  # as after `x.data += y`
     with setting(grad_enabled=False):
         value, old = untaped(as_tensor(data)), x._spec
         if x.requires_grad and not dtypes.is_float(value.dtype):
@@ -186,8 +200,9 @@ def replace_data(x: Tensor, data: Any) -> None:
             spec = old.but(shape=value.shape, dtype=value.dtype, layout=layout)
         elif spec.mesh is None:
             spec = spec.but(device=max(old.device, spec.device))  # cpu < cuda < meta
+        leaf = x._as_leaf()  # what was taken from the old value has no more to do with it
+        leaf.replacements, leaf.mirrors = leaf.replacements + 1, ()
         x._become(laid_as(value, spec, _assign))
-        x._as_leaf().replacements += 1  # what was taken from the old value no longer reaches it
         if (grad := x._grad) is not None:
             x.grad = astype(grad, x.dtype, copy=False) if grad.shape == x.shape else None
 
