@@ -44,23 +44,34 @@ class _Reduction:
 
     def __init__(self, what: str, taped: bool) -> None:
         self.buckets, self._taped = Buckets(what), taped
-        self._positions: dict[Any, tuple[list[int], Spec]] = {}
+        self._totals: dict[Any, Any] = {}
+        """Each node's gradient, once it has one, in the order of `add`."""
+        self._waiting: list[tuple[Node, list[int], Spec]] = []
 
     def add(self, node: Node, terms: Contributions, spec: Spec) -> None:
         if self._taped:
             terms = [settled(terms, spec)]
-        elif isinstance(node, Leaf):
+        elif type(node) is Leaf:
             # A gradient's fingerprint does not depend on whose it is, so the guard is told here.
-            owner = node.label, node.mark
-            terms = [Tensor(x._data, x._spec, hash((x._fingerprint, owner))) for x in terms]
-        self._positions[node] = [self.buckets.add(x, in_dtype_of(x, spec)) for x in terms], spec
+            for at, x in enumerate(terms):
+                terms[at] = Tensor(x._data, x._spec, hash((x._fingerprint, node.label, node.mark)))
+        if len(terms) == 1 and terms[0]._spec is spec:
+            self._totals[node] = terms[0]
+            return
+        self._totals[node], positions = None, []
+        for x in terms:
+            own = spec if x._spec.dtype is spec.dtype else in_dtype_of(x, spec)
+            positions.append(self.buckets.add(x, own))
+        self._waiting.append((node, positions, spec))
 
     def totals(self) -> dict[Any, Tensor]:
         results = self.buckets.finish()
-        return {
-            node: summed([results[each] for each in at], spec)
-            for node, (at, spec) in self._positions.items()
-        }
+        for node, positions, spec in self._waiting:
+            total = results[positions[0]]
+            if len(positions) > 1 or total._spec is not spec:
+                total = summed([results[each] for each in positions], spec)
+            self._totals[node] = total
+        return self._totals
 
 
 def accumulate(seeds: Seeds, retain: bool, create_graph: bool = False) -> None:

@@ -349,6 +349,10 @@ def in_agreed_order(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [by_leaf[leaf] for leaf in sorted(by_leaf, key=attrgetter("label", "serial"))]
 
 
+_set_fingerprint = vars(Tensor)["_fingerprint"].__set__
+"""Goes around the `__setattr__` of a parameter."""
+
+
 def update_in_place(tensors: Sequence[Tensor], kernel: Callable[[], Sequence[Tensor]]) -> None:
     """Gives the tensors the results of an op that writes over their buffers, in their layouts.
 
@@ -365,9 +369,11 @@ def update_in_place(tensors: Sequence[Tensor], kernel: Callable[[], Sequence[Ten
     for x, result in zip(tensors, kernel()):
         if x._data is not result._data:
             x._data = result._data
-        x._fingerprint = result._fingerprint
-        if x._leaf is not None:
-            x._tell_leaf(x._leaf)
+        _set_fingerprint(x, result._fingerprint)
+        if (leaf := x._leaf) is not None:
+            leaf.mark = result._fingerprint
+            if leaf.mirrors:
+                x._tell_leaf(leaf)
 
 
 def _unpickled(

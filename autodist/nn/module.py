@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from autodist import ops
+from autodist.core.context import current
 from autodist.core.journal import about_to_use
 from autodist.core.node import HookHandle
 from autodist.core.tensor import Tensor
@@ -43,7 +44,8 @@ class Module(Members):
         raise NotImplementedError(f"{type(self).__name__} has no forward method; write one.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        about_to_use(self)
+        if current().modes.on_use:
+            about_to_use(self)
         if self._pre_hooks or self._post_hooks or self._backward_hooks:
             return hooks.hooked_call(self, args, kwargs)
         return self.forward(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Moves gradients to where a step runs, and new weights back."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from autodist.core.tensor import Tensor, about_to_use_gradients, in_agreed_order
 from autodist.layout.spec import Spec
@@ -17,13 +18,19 @@ def reduced_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradient of each parameter that has one, in the ranks' agreed order. From now on each
     lies as its `step_spec`, also one that `no_sync` left Partial."""
     about_to_use_gradients()
-    grads = {each: grad for each in in_agreed_order(params) if (grad := each._grad) is not None}
-    if any(grad._spec.hollow and not each._spec.hollow for each, grad in grads.items()):
+    grads, moving = {}, []
+    for each in in_agreed_order(params):
+        leaf: Any = each._leaf
+        if (grad := leaf.grad) is None:
+            continue
+        grads[each] = grad
+        if grad._spec is not leaf.grad_spec:
+            moving.append(each)
+    if any(grads[each]._spec.hollow and not each._spec.hollow for each in moving):
         raise RuntimeError(
             "step: a plain parameter was used on a mesh that this rank is outside, so its "
             "gradient is not here; place it on that mesh, with shard_tensor or parallelize."
         )
-    moving = [each for each, grad in grads.items() if grad._spec is not step_spec(each)]
     reduced = laid_together("step", [grads[each] for each in moving], list(map(step_spec, moving)))
     for each, grad in zip(moving, reduced):
         each._as_leaf().grad = grads[each] = grad

@@ -58,7 +58,8 @@ class Stepper(Optimizer):
         moments, has_masters = self._moments(group), group.get("master_weights")
         factor = -self._grad_factor if group.get("maximize") else self._grad_factor
         for each, grad in grads.items():
-            state, weight = self._state_of(each, grad._spec, moments), laid_as(each, grad._spec)
+            state = self._state_of(each, spec := grad._spec, moments)
+            weight = each if each._spec is spec else laid_as(each, spec)
             if has_masters and has_master(each, group):
                 weight, grad = master_of(weight, state), widened(grad)
             updates.append((weight, grad if factor == 1 else factor * grad, state))

@@ -89,7 +89,6 @@ def is_row_major(x: Tensor) -> bool:
 def reshaped(x: Tensor, shape: ShapeLike) -> Tensor:
     """A view in `shape` if strides allow one, and otherwise a tensor of its own."""
     result = ops.reshape(x, shape)
-    base = base_of(result)
-    if base is not None and is_view(base) and strides_of(result) is None:
+    if result._view.depth and strides_of(result) is None:
         return result._views(None)
     return result
