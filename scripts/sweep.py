@@ -5,6 +5,7 @@ python scripts/sweep.py programs 20000
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 import traceback
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     args = parser.parse_args()
+    gc.set_threshold(20_000)  # as in the tests: few of the objects that imports make are garbage
     stride, failures = _PROGRAMS_IN_A_WORLD if args.kind == "programs" else 1, 0
     for seed in range(args.first, args.first + args.count, stride):
         try:

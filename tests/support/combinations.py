@@ -4,6 +4,8 @@ To add a feature, give `Features` a field, draw it in `drawn`, and use it in `Ru
 """
 
 import contextlib
+import functools
+import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +32,8 @@ class Features:
     spectral: bool = False
     experts: bool = False
     attention: bool = False
+    spatial: bool = False
+    recurrent: bool = False
     optimizer: str = "AdamW"
     # These say only how.
     dp: int = 1
@@ -58,7 +62,8 @@ class Features:
     bare_placements: bool = False
     zero_axes: bool = False
     zero_ignores: bool = False
-    stages_by: str = "Pipeline"  # or "pipelined", which with one stage makes only microbatches
+    # Or "pipelined", which with one stage makes only microbatches. "search" chooses the whole plan.
+    planned_by: str = "Pipeline"
 
     def plain(self):
         names = list(vars(self))
@@ -99,7 +104,7 @@ def drawn(seed):
         laps=pick(1, 2),
         ep=pick(None, "dp", "dp", "tp"),
         cp=pick(None, "dp", "tp"),
-        stages_by=pick("Pipeline", "Pipeline", "pipelined"),
+        planned_by=pick(*["Pipeline"] * 6, *["pipelined"] * 3, "search"),
     )
 
 
@@ -134,7 +139,7 @@ def running_sums(x):
 
 
 def cut_along_the_sequence(x, axis):
-    if axis is None:
+    if axis is None or x.process_mesh is None or x.process_mesh.dim_names != ("dp", "tp"):
         return x
     rows = [Shard(0), Shard(1)] if axis == "tp" else [Shard(1), Replicate()]
     return ad.reshard(x, x.process_mesh, rows)
@@ -172,6 +177,13 @@ class Block(nn.Module):
             self.mixture = nn.MixtureOfExperts(WIDTH, 4, 3, k, balance="sequence")
         if features.attention:
             self.attention = Attention(features)
+        if features.spatial:
+            # A maximum too would take either of two that half precision rounds alike.
+            pool = nn.AvgPool1d if features.autocast else nn.MaxPool1d
+            layers = nn.Conv1d(WIDTH, WIDTH, 3, padding=1), nn.GroupNorm(2, WIDTH), pool(3, 1, 1)
+            self.spatial = nn.Sequential(*layers)
+        if features.recurrent:
+            self.recurrent = nn.GRU(WIDTH, WIDTH, batch_first=True)
         self.drop = nn.Dropout(0.2 * features.dropout)
 
     def branch(self, x):
@@ -180,6 +192,8 @@ class Block(nn.Module):
         squash = ad.local_map(squashed, [h.placements]) if self.features.local_map else squashed
         y = self.down(squash(h))
         y = y + self.mixture(x)[0] if self.features.experts else y
+        y = y + 0.2 * self.spatial(x.mT).mT if self.features.spatial else y
+        y = y + self.recurrent(x)[0] if self.features.recurrent else y
         return y + self.attention(x) if self.features.attention else y
 
     captured_branch = ad.to_static(branch)
@@ -239,11 +253,42 @@ def stream_of_rows(features):
             yield from zip(*batch_from(rng))
 
 
-class Run:
-    def __init__(self, features, seed):
-        ad.seed(seed)
+@functools.lru_cache(maxsize=1)
+def searched(features):
+    """One of the plans that a search tried, for a machine on which many come close."""
+    ranks = features.dp * features.tp * features.pp
+    links = {"node_bandwidth": 1e8 * 10**features.zero, "network_bandwidth": 1e7}
+    machine = parallel.Machine.preset("a100-80gb", ranks).replace(
+        flops=1e9, memory_bandwidth=1e10, ranks_per_node=2 * features.laps, **links
+    )
+    model, batch = Model(features).model, batch_from(np.random.default_rng(0))
+    best = parallel.search(model, whole_loss(features), *batch, machine=machine)
+    plans = [best, *best.alternatives]
+    return plans[zlib.crc32(repr(features).encode()) % len(plans)]
+
+
+def loss_of_logits(features):
+    loss_fn = masked if features.masked else counted
+    return ad.to_static(loss_fn) if features.to_static in ("loss", "all") else loss_fn
+
+
+def whole_loss(features):
+    loss_fn = loss_of_logits(features)
+
+    def loss(model, ids, targets):
+        with ad.autocast(features.autocast):
+            return quotient(loss_fn(model(ids), targets))
+
+    return loss
+
+
+def quotient(loss):
+    return loss[0] / loss[1] if isinstance(loss, tuple) else loss
+
+
+class Model:
+    def __init__(self, features):
         self.features, self.seen = features, []
-        self.mesh = ad.init_mesh(pp=features.pp, dp=features.dp, tp=features.tp)
         with nn.lazy_init() if features.lazy_init else contextlib.nullcontext():
             layers = nn.Embedding(VOCABULARY, WIDTH), Stack(features), Stack(features)
             self.model = nn.Sequential(*layers, nn.Linear(WIDTH, VOCABULARY, bias=False))
@@ -259,14 +304,35 @@ class Run:
         if features.looking and ad.get_rank() == ad.get_world_size() - 1:
             self.model[2].blocks[1].gain.register_hook(self.seen.append)
         self.model[1].blocks[1].up.requires_grad_(not features.frozen)
-        self._spread()
+
+
+class Run(Model):
+    def __init__(self, features, seed):
+        ad.seed(seed)
+        super().__init__(features)
+        if features.planned_by == "search":
+            self._apply_search()
+        else:
+            self._spread()
         self.loader = None
         if features.stream_prefetch is not None:
             where = {"mesh": self.mesh[0], "prefetch": features.stream_prefetch}
             self.loader = ad.data.DataLoader(stream_of_rows(features), ROWS, **where)
 
+    def _optimize(self):
+        name = self.features.optimizer
+        options = {"eps": 1e-2} if name == "AdamW" else {"momentum": 0.5}
+        self.optimizer = getattr(ad.optim, name)(self.model.parameters(), 0.05, **options)
+
+    def _apply_search(self):
+        self.mesh = ad.init_mesh(pp=1, rows=-1, columns=1)
+        self._optimize()
+        step = searched(self.features).apply(self.model, self.optimizer)
+        self.pipeline = lambda ids, targets: step(ids.numpy(), targets.numpy())
+
     def _spread(self):
         features, model, plan = self.features, self.model, {}
+        self.mesh = ad.init_mesh(pp=features.pp, dp=features.dp, tp=features.tp)
         if features.tp > 1:
             rows, columns = parallel.RowwiseParallel(), parallel.ColwiseParallel()
             plan = {"0": rows, "*.up": columns, "*.down": rows, "3": columns}
@@ -280,14 +346,12 @@ class Run:
             parallel.fully_shard(model, axes, ignore=["*.down.*"] * features.zero_ignores)
         for stack in model[1:3] if features.to_static == "block" else ():
             stack.blocks[0] = ad.to_static(stack.blocks[0])
-        self.loss_fn = masked if features.masked else counted
-        if features.to_static in ("loss", "all"):
-            self.loss_fn = ad.to_static(self.loss_fn)
+        self.loss_fn = loss_of_logits(features)
         captured = ad.to_static if features.to_static == "all" else lambda module: module
         self.whole, self.pipeline = captured(model), None
         size = len(model) // (2 * features.laps)
         batches = {"microbatches": features.microbatches, "schedule": features.schedule}
-        if features.stages_by == "pipelined":
+        if features.planned_by == "pipelined":
             cuts = [str(start) for start in range(size, len(model), size) if features.pp > 1]
             self.pipeline = parallel.pipelined(
                 model,
@@ -303,8 +367,7 @@ class Run:
                 self.loss_fn,
                 **batches,
             ).step
-        options = {"eps": 1e-2} if features.optimizer == "AdamW" else {"momentum": 0.5}
-        self.optimizer = getattr(ad.optim, features.optimizer)(model.parameters(), 0.05, **options)
+        self._optimize()
         if features.zero == 1:
             parallel.shard_optimizer(self.optimizer, "dp")
 
@@ -319,7 +382,7 @@ class Run:
             if self.pipeline:
                 return self.pipeline(ids, targets).item()
             loss = self.loss_fn(self.whole(ids), targets)
-        (loss := loss[0] / loss[1] if isinstance(loss, tuple) else loss).backward()
+        (loss := quotient(loss)).backward()
         return loss.item()
 
     def step(self, number):
@@ -369,6 +432,8 @@ def check(seed, folder):
     (expected,) = ad.testing.simulate(lambda: curve(features.plain(), folder), 1)
     ranks = features.dp * features.tp * features.pp
     try:
+        if features.planned_by == "search":
+            searched(features)  # once, for all the ranks
         curves = ad.testing.simulate(lambda: curve(features, folder), ranks)
     except Exception as error:
         error.add_note(repr(features))
@@ -380,7 +445,7 @@ def check(seed, folder):
 def on_real_ranks(seeds, folder):
     for seed in seeds:
         features = replace(drawn(seed), dp=2, tp=2, pp=2, from_torch=False)  # slow to import
-        features = replace(features, experts=True, ep="dp", attention=True)
+        features = replace(features, experts=True, ep="dp", attention=True, planned_by="Pipeline")
         with ad.debug.fake_world(1):
             expected = curve(features.plain(), folder)
         assert_same_curve(features, curve(features, f"{folder}/{seed}"), expected)
