@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor
 from autodist.layout.dtypes import int64, is_inexact
-from autodist.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, Module
+from autodist.nn import Module
 from autodist.ops import zeros
 from autodist.ops.array.views import overwrite
 from autodist.optim.lr_scheduler import LRScheduler
@@ -132,7 +132,9 @@ def update_bn(loader: Iterable[Any], model: Module, device: str | None = None) -
 
 
 def _is_batch_norm(module: Module) -> bool:
-    return isinstance(module, BatchNorm1d | BatchNorm2d | BatchNorm3d)
+    """By its base's name, which is PyTorch's too, since a converted module's twin may be one."""
+    kind = type(vars(module).get("_twin", module))
+    return any(base.__name__ == "_BatchNorm" for base in kind.__mro__)
 
 
 class SWALR(LRScheduler):

@@ -43,3 +43,12 @@ def test_averages_match_pytorch_under_fully_shard(schedule):
         return averaged(ad, model, as_batch, schedule)
 
     np.testing.assert_allclose(ad.testing.simulate(main, 3)[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("convert", [ad.from_torch, lambda _: ad.nn.SyncBatchNorm(3)])
+def test_update_bn_finds_every_kind_of_batch_norm(convert):
+    norm = convert(torch.nn.BatchNorm1d(3))
+    ad.optim.swa_utils.update_bn(map(ad.to_tensor, X), norm)
+    np.testing.assert_allclose(norm.running_mean.numpy(), X.mean((0, 1)), atol=1e-6)
+    np.testing.assert_allclose(norm.running_var.numpy(), X.var(1, ddof=1).mean(0), atol=1e-6)
+    assert norm.momentum == 0.1
