@@ -146,7 +146,8 @@ def parallelize(
     if plan:
         if axis is None and mesh.ndim > 1 and "tp" not in mesh.dim_names:
             raise ValueError(f"parallelize: pass axis= to say which axis of {mesh} the plan uses.")
-        index = axis_index(mesh, axis or ("tp" if mesh.ndim > 1 else 0), "parallelize")
+        default = "tp" if mesh.ndim > 1 else 0
+        index = axis_index(mesh, default if axis is None else axis, "parallelize")
     cuts: dict[Tensor, tuple[str, int | None]] = {}
     for name, x, dim in (*_styled_cuts(styles), *_placed_cuts(module, plan)):
         other, other_dim = cuts.setdefault(x, (name, dim))

@@ -29,8 +29,8 @@ def shard_optimizer(optimizer: O, axis: str | Sequence[str]) -> O:
     Backward then ends in a reduce-scatter, and a step in an all-gather of the new weights. Call
     it once the parameters are placed.
     """
+    _shard_gradients(axis, [each for group in optimizer.param_groups for each in group["params"]])
     optimizer._shard = partial(_shard_gradients, axis)
-    optimizer._shard([each for group in optimizer.param_groups for each in group["params"]])
     return optimizer
 
 
@@ -95,13 +95,20 @@ def fully_shard(
     }
     for x, spec in specs.items():
         place(x, spec)
-    traffic = _Traffic()
+    traffic, names = _Traffic(), _axis_names(axes, specs.values())
     units: list[Unit] = []
     for owner, members in _units(module, top=True):
         slots = [slot for slot in slots_of(members) if vars(slot[0])[slot[1]] not in ignored]
         if slots and not is_gathering(owner):
-            vars(owner)["forward"] = Unit(owner, slots, axes, precision, traffic, units)
+            vars(owner)["forward"] = Unit(owner, slots, names, precision, traffic, units)
     return module
+
+
+def _axis_names(axes: Sequence[str | int], specs: Iterable[Spec]) -> tuple[str, ...]:
+    """An axis may be given by its number, and a `Unit` gathers by name."""
+    meshes = dict.fromkeys(spec.mesh for spec in specs if spec.mesh is not None)
+    names = (mesh._names[axis_index(mesh, x, "fully_shard")] for mesh in meshes for x in axes)
+    return tuple(dict.fromkeys(names))
 
 
 def _beside_experts(experts: Experts, axes: tuple[str, ...]) -> tuple[str, ...]:

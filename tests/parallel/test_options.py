@@ -66,6 +66,27 @@ def test_sharding_over_two_axes_leaves_ignored_parameters_as_they_lie():
     np.testing.assert_allclose(found[4], gradients(Mixed())[1], 1e-4, 1e-6)
 
 
+def test_an_axis_may_be_given_by_its_number():
+    def main():
+        model = parallelize(Mixed(), ad.init_mesh(a=2, tp=3), {"stack": Shard(2)}, axis=0)
+        assert model.stack.placements == [Shard(2), Replicate()]
+        fully_shard(model, 1)
+        model.out.register_forward_hook(lambda *call: seen.append(call[-1].placements[1]))
+        return gradients(model)[1]
+
+    seen = []
+    np.testing.assert_allclose(ad.testing.simulate(main, 6)[5], gradients(Mixed())[1], 1e-4, 1e-6)
+    assert seen == [Replicate()] * 6
+
+
+def test_an_optimizer_that_could_not_be_sharded_stays_as_it_was():
+    model = parallelize(Mixed(), ad.init_mesh(dp=1))
+    optimizer = ad.optim.SGD(model.out.parameters())
+    with pytest.raises(ValueError, match="has no axis 'pd'"):
+        ad.parallel.shard_optimizer(optimizer, "pd")
+    optimizer.add_param_group({"params": [model.stack]})
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_dtype_halves_what_is_gathered_and_keeps_parameters_and_gradients_wide(dtype):
     def main(dtype):
