@@ -63,6 +63,12 @@ class CommDebugMode:
         total = ("total", "", "", str(self.get_total_counts()), f"{self.get_comm_bytes():,}", "")
         return table([head, *rows, total], right=(3, 4))
 
+    def _bytes_by_axis(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for (_, axes, *_), nbytes in self._bytes.items():
+            totals[axes] += nbytes
+        return dict(totals)
+
     def _record(self, event: CommEvent) -> None:
         key = (event.name, ",".join(event.axes) or "between meshes", event.op, user_site())
         self._counts[key] += 1

@@ -1,15 +1,13 @@
 """Planning a large job on one process."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from autodist.backend.meta import planning
+from autodist.backend.meta import Storage, planning
 from autodist.comm.site import short_site
 from autodist.core.context import Context, acting_as, current
-from autodist.core.move import CommEvent
 from autodist.core.resolve import Step
 from autodist.costs.clock import timed
 from autodist.costs.comm_mode import CommDebugMode, table
@@ -44,6 +42,17 @@ def fake_world(size: int, rank: int = 0) -> Iterator[None]:
         raise ValueError(f"rank {rank} is outside a fake world of {size}; use 0 to {size - 1}.")
     with acting_as(Context(rank, size)):
         yield
+
+
+@contextmanager
+def planning_with(allocated: Callable[[Storage], None]) -> Iterator[None]:
+    """In a fake world, makes every device the meta device, and reports each allocation."""
+    current().quiet.run(planning.set, allocated)  # where kernels run; it ends with the world
+    token = planning.set(allocated)
+    try:
+        yield
+    finally:
+        planning.reset(token)
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,32 +150,26 @@ def recorded(fn: Callable[[], object], size: int, rank: int = 0) -> tuple[Report
 
 def _run(fn: Callable[[], object], size: int, rank: int, diary: Diary | None) -> Report:
     flops = 0
-    by_axis: Counter[str] = Counter()
 
     def computed(step: Step, *_: object) -> None:
         nonlocal flops
         flops += flops_of(step)
 
-    def sent(event: CommEvent) -> None:
-        by_axis[",".join(event.axes) or "between meshes"] += event.nbytes
-
     with fake_world(size, rank), CommDebugMode() as comm:
         ledger = Ledger(context := current())
         context.op_observers += [ledger.observe, computed]
-        context.comm_observers.append(sent)
         if diary is not None:
             context.op_observers.append(diary.ran)
             context.comm_observers.append(diary.sent)
-        context.quiet.run(planning.set, ledger.allocated)  # where kernels run
-        tokens = planning.set(ledger.allocated), keeping.set(diary)
+        token = keeping.set(diary)
         try:
-            fn()
+            with planning_with(ledger.allocated):
+                fn()
         finally:
-            planning.reset(tokens[0])
-            keeping.reset(tokens[1])
+            keeping.reset(token)
     roles, sites = ledger.at_peak()
     lines = {short_site(site): nbytes for site, nbytes in sites.most_common() if nbytes}
-    return Report(size, rank, roles, flops, comm, dict(by_axis), lines)
+    return Report(size, rank, roles, flops, comm, comm._bytes_by_axis(), lines)
 
 
 def _duration(seconds: float, total: float) -> tuple[str, str]:

@@ -117,7 +117,7 @@ class Pipeline:
             as_tensors(targets),
             vars(self).setdefault("_experience", Experience()),
         )
-        mixing = [module for module in step.modules if getattr(module, "_mixes_rows", False)]
+        mixing = [module for module in step.modules if module._mixes_rows]
         loss = self._shared(step.run(1 if mixing else self._microbatches, self._schedule))
         if mixing and self._microbatches > 1:
             fix = getattr(mixing[0], "_unmixing", "use eval() on it, or another layer")

@@ -139,9 +139,7 @@ class _Load(NamedTuple):
 class Estimator:
     def __init__(self, subject: Subject, machine: Machine, family: Family) -> None:
         self._subject, self._machine, self._family = subject, machine, family
-        self._narrowing = (
-            0.5 if any(call.step.op.name == "lower" for call in subject.trace.calls) else 1
-        )
+        self._narrowing = 0.5 if subject.autocasts else 1
         self._loads = lru_cache(maxsize=None)(self._sums)
         self._weights = lru_cache(maxsize=None)(self._weight_costs)
         self._partitions = lru_cache(maxsize=None)(self._ways_to_part)

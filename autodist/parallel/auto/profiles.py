@@ -2,8 +2,7 @@
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import filter as matching
 from functools import partial
@@ -11,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from autodist.backend.meta import Storage, planning
-from autodist.core.context import current
+from autodist.backend.meta import Storage
+from autodist.core.context import current, observing
 from autodist.core.modes import no_sync
 from autodist.core.move import CommEvent
 from autodist.core.node import Node
 from autodist.core.resolve import Step
 from autodist.core.trees import tensors_in
-from autodist.costs.dry_runs import fake_world
+from autodist.costs.dry_runs import fake_world, planning_with
 from autodist.costs.machine import Machine
 from autodist.costs.prices import op_seconds, traffic_of, traffic_seconds
 from autodist.parallel.auto.arrangement import Arrangement
@@ -107,7 +106,16 @@ def profiled(subject: Subject, machine: Machine, arrangement: Arrangement, rows:
     }
     rows *= arrangement.sizes.get("ep", 1)
     touched = [*kept, *((name, subject.modules[name]) for name in skipped)]
-    with fake_world(arrangement.ranks), on_meta(touched), _watched_by(meter):
+    with (
+        fake_world(arrangement.ranks),
+        on_meta(touched),
+        planning_with(meter.allocated),
+        observing(
+            op_observers=[meter.ran],
+            comm_observers=[meter.sent],
+            gradient_observers=[meter.differentiated],
+        ),
+    ):
         (mesh,) = arrangement.meshes()
         replace(arrangement, plans=plans).place(model, mesh)
         batch = arrangement.laid_out(
@@ -130,18 +138,3 @@ def profiled(subject: Subject, machine: Machine, arrangement: Arrangement, rows:
         if block.skippable:
             meter.table[firsts[block.name]] = meter.table[firsts[str(block.kind)]]
     return meter.table
-
-
-@contextmanager
-def _watched_by(meter: _Meter) -> Iterator[None]:
-    """In a fake world, makes every device the meta device, with the meter watching this rank."""
-    context = current()
-    context.op_observers.append(meter.ran)
-    context.comm_observers.append(meter.sent)
-    context.gradient_observers.append(meter.differentiated)
-    context.quiet.run(planning.set, meter.allocated)
-    token = planning.set(meter.allocated)
-    try:
-        yield
-    finally:
-        planning.reset(token)

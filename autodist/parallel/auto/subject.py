@@ -33,6 +33,7 @@ class Subject:
         rows: The batch's, or 1 if it has none to share out.
         resizes: Whether the model takes a batch with other numbers of rows.
         splits: Whether microbatches give the same loss.
+        autocasts: Whether its products take their operands in half precision.
         stack: The numbers of the blocks that a pipeline would share out.
         passes_only_results: Whether those hand nothing else to what comes later.
         homes: The section in which each parameter is first used.
@@ -44,6 +45,8 @@ class Subject:
         self.modules = dict(model.named_modules())
         self.trace = trace = traced(model, loss_fn, batch)
         self.rows = rows = trace.rows
+        self.autocasts = any(call.step.op.name == "lower" for call in trace.calls)
+        self._weight_names = [name for weight in trace.weights.values() for name in weight.names]
         self.resizes = self.splits = False
         if rows > 1:
             self._try_other_rows()
@@ -123,8 +126,7 @@ class Subject:
         return {name: dim for x, dim in cut.items() if x in weights for name in weights[x].names}
 
     def placements(self, cut: Cut) -> Plan:
-        everything = [name for weight in self.trace.weights.values() for name in weight.names]
-        return as_patterns(self.names_of(cut), everything)
+        return as_patterns(self.names_of(cut), self._weight_names)
 
     def loose_experts(self) -> list[str]:
         """Patterns for the experts' weights that `fully_shard` does not know as such."""
@@ -134,7 +136,7 @@ class Subject:
         return list(self.placements(loose))
 
     def styles(self, cut: Cut, sequence: bool) -> Plan:
-        """The same, with a style for each layer that has one. With `sequence`, norms run cut."""
+        """`placements`, with a style for each layer that has one. `sequence` cuts the norms."""
         dims, styled = self.names_of(cut), {}
         for path, module in self.modules.items():
             own = {name: dims.get(f"{path}.{name}") for _, name in slots_of([module])}
@@ -144,8 +146,7 @@ class Subject:
                     dims.pop(f"{path}.{name}", None)
             elif sequence and path and self._is_a_norm(path, own):
                 styled[path] = "SequenceParallel"
-        everything = [name for weight in self.trace.weights.values() for name in weight.names]
-        return as_patterns(styled, self.modules) | as_patterns(dims, everything)
+        return as_patterns(styled, self.modules) | as_patterns(dims, self._weight_names)
 
     def _is_a_norm(self, path: str, own: dict[str, int | None]) -> bool:
         """Whether a module has only whole vectors, and keeps a (batch, sequence, width) shape."""
