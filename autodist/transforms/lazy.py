@@ -88,7 +88,7 @@ def _made(call: _Call, spec: Spec, memo: dict[Any, Tensor]) -> Tensor:
     specs = [x.spec if isinstance(x, _Call) else getattr(x, "_spec", None) for x in operands]
     if isinstance(op, _Absence):
         result = op.made(spec)
-    elif op.forwards or op.name == "detach":
+    elif (op.forwards and operands[0].spec.shape == spec.shape) or op.name == "detach":
         result = _made(operands[0], spec, memo)
     elif not any(specs):
         result = op(*operands, **{**attrs, "spec": spec.reduced})

@@ -107,3 +107,13 @@ def test_initialisers_draw_pytorchs_distribution_on_any_layout_and_lazily(name, 
     # The Kolmogorov-Smirnov distance, against its critical value at 0.1%.
     distance = abs(np.searchsorted(theirs, ours) - np.arange(ours.size)).max() / ours.size
     assert distance < 1.95 * (2 / ours.size) ** 0.5
+
+
+def test_lazy_keys_and_values_are_drawn_before_their_heads_are_shared():
+    shapes = (1, 4, 3, 2), (1, 2, 3, 2), (1, 1, 3, 2)
+    with nn.lazy_init():
+        q, k, v = map(ad.randn, shapes)
+        ours = nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).numpy()
+    given = (torch.tensor(x.numpy()) for x in (q, k, v))
+    theirs = torch.nn.functional.scaled_dot_product_attention(*given, enable_gqa=True)
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
