@@ -146,7 +146,10 @@ def recompute(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     def gated(y: Tensor) -> Tensor:
         if y._node is None or y._node.order < start:
             return y
-        is_view = any(root_of(y) is root_of(x) for x in tensors_in(args))
+        # A view of what the function made would keep that buffer alive.
+        root, given = root_of(y), tensors_in((args, kwargs))
+        is_older = root._node is not None and root._node.order < start
+        is_view = is_older or any(root is root_of(x) for x in given)
         return y._snapshot()._join(_Gate(segment, y._node))._views(y._view if is_view else None)
 
     return mapped(gated, result)

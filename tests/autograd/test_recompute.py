@@ -138,3 +138,13 @@ def test_ranks_whose_local_ops_save_differently_replay_together():
         return ad.grad(y.sum(), x)[0].tolist()
 
     assert ad.testing.simulate(main, 2) == [[12, 21]] * 2
+
+
+@pytest.mark.parametrize("by_keyword", [True, False])
+def test_a_write_into_a_result_reaches_the_keyword_or_closure_that_it_views(by_keyword):
+    w = ad.ones((2, 2), stop_gradient=False)
+    x = w * 2
+    row = ad.recompute(lambda t: t[0], t=x) if by_keyword else ad.recompute(lambda: x[0])
+    row.mul_(3)
+    x.sum().backward()
+    assert x.tolist() == w.grad.tolist() == [[6, 6], [2, 2]]
