@@ -14,11 +14,9 @@ from autodist.core.host_data import content_fingerprint
 from autodist.core.tensor import Tensor, about_to_read
 from autodist.layout.dtypes import as_dtype
 from autodist.layout.spec import Spec
-from autodist.ops.array.resident import resident_fingerprint
+from autodist.ops.array.resident import CPU, CUDA, CUDA_MANAGED, resident_fingerprint
 from autodist.ops.array.views import detach
 from autodist.ops.distributed.placing import move_to
-
-_CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLDeviceType
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -34,7 +32,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if not hasattr(x, "__dlpack_device__"):
         raise TypeError(f"from_dlpack: {type(x).__name__} does not speak DLPack; use to_tensor.")
     kind, index = x.__dlpack_device__()
-    home = "cuda" if kind in (_CUDA, _CUDA_MANAGED) else "cpu"
+    home = "cuda" if kind in (CUDA, CUDA_MANAGED) else "cpu"
     device, backend = resolve_device(device or home), backend_for(home)
     elsewhere = home == "cuda" and index != backend.index
     if copy is False and (device != home or elsewhere):
@@ -56,7 +54,7 @@ def _device(x: Tensor) -> tuple[int, int]:
     """DLPack's name for the device that the tensor is on."""
     if x.device == "meta":
         raise BufferError('a tensor on the "meta" device has no values; use "cpu" or "cuda".')
-    return (_CUDA, backend_for("cuda").index) if x.device == "cuda" else (_CPU, 0)
+    return (CUDA, backend_for("cuda").index) if x.device == "cuda" else (CPU, 0)
 
 
 def _export(
@@ -71,7 +69,7 @@ def _export(
     """The global value as a DLPack capsule. Collective over the mesh, as `numpy()` is."""
     own = _device(x)
     wanted = own if dl_device is None else tuple(dl_device)
-    if wanted not in (own, (_CPU, 0)) or (wanted != own and copy is False):
+    if wanted not in (own, (CPU, 0)) or (wanted != own and copy is False):
         raise BufferError(
             f"a tensor on DLPack device {own} can go to {wanted} only if that is the CPU and a "
             "copy is allowed; export it where it is."
@@ -79,7 +77,7 @@ def _export(
     about_to_read(x)
     backend = backend_for(x.device)
     array: Array = move_to(detach(x), Spec(x.shape, x.dtype, x.device))._data
-    if wanted[0] == _CPU:
+    if wanted[0] == CPU:
         array = backend.to_host(array)
         array = array if copy is False else np.array(array, order="C")
         return array.__dlpack__(max_version=max_version)

@@ -24,13 +24,13 @@ from autodist.ops.array.lookup import (
     writes_are_whole,
 )
 from autodist.ops.array.rearranging import broadcast_arrays, moveaxis
-from autodist.ops.array.reduction import reduced
 from autodist.ops.array.replacing import put_at
 from autodist.ops.array.selecting import true_positions
 from autodist.ops.array.shape import broadcast_to, reshape
 from autodist.ops.array.slicing import Ranges, replace_ranges, sliced, store_ranges
 from autodist.ops.array.storing import put_into, stored
 from autodist.ops.array.views import write, writes_in_place
+from autodist.ops.distributed.placing import reduced
 from autodist.ops.rules import number_as
 
 

@@ -27,7 +27,6 @@ from autodist.ops.array.positions import (
     factors_of,
     local_positions,
     local_slots,
-    rows_are_lighter,
     sending,
 )
 from autodist.ops.array.shape import broadcast_to, reshape
@@ -65,9 +64,8 @@ def _scatter_rule(
     values: Spec, *ids: Spec, axis: int, pattern: Pattern, shape: Shape, cuts: Cuts
 ) -> Signature:
     own, picked, indices, _ = factors_of(shape, ids, axis, pattern)
-    operands, inputs = [values, *ids], [picked, *indices]
-    lighter = rows_are_lighter(operands, shape, values.dtype.itemsize)
-    choice = sending(list(zip(operands, inputs)), own, cuts, lighter)
+    inputs, nbytes = [picked, *indices], math.prod(shape) * values.dtype.itemsize
+    choice = sending([values, *ids], inputs, own, cuts, nbytes)
     return Signature(inputs, [own], [shape], reduce=_adding(values.dtype), **choice)
 
 
@@ -238,8 +236,7 @@ def with_added(
 
 def _last_rule(*ids: Spec, shape: Shape, cuts: Cuts) -> Signature:
     own, _, indices, _ = factors_of(shape, ids, 0, (None,) * len(ids))
-    lighter = rows_are_lighter(ids, shape, dtypes.int64.itemsize)
-    choice = sending(list(zip(ids, indices)), own, cuts, lighter)
+    choice = sending(ids, indices, own, cuts, math.prod(shape) * dtypes.int64.itemsize)
     return Signature(indices, [own], [shape], reduce=ReduceType.kRedMax, **choice)
 
 

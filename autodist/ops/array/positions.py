@@ -70,31 +70,32 @@ def local_slots(
     return (flat if mine is None else xp.where(mine, flat, count)).reshape(-1), count
 
 
+def in_three(x: Array, length: int, axis: int, pattern: Pattern, frame: Frame) -> Array:
+    """`x` as (before, length, after), where the result's dims around the pattern's are merged."""
+    before, after = math.prod(frame.shape[:axis]), math.prod(frame.shape[axis + len(pattern) :])
+    return x.reshape(before, length, after)
+
+
 def as_rows(values: Array, count: int, axis: int, pattern: Pattern, frame: Frame) -> Array:
     """`values` with one row for each of `count` indices: (count, before, after)."""
-    before, after = math.prod(frame.shape[:axis]), math.prod(frame.shape[axis + len(pattern) :])
-    return values.reshape(before, count, after).transpose(1, 0, 2)
-
-
-def rows_are_lighter(rows: Sequence[Spec], shape: Shape, itemsize: int) -> bool:
-    """Whether values and their indices take fewer bytes than the tensor that they go into."""
-    return sum(spec.nbytes for spec in rows) < math.prod(shape) * itemsize
+    return in_three(values, count, axis, pattern, frame).transpose(1, 0, 2)
 
 
 def sending(
-    rows: Sequence[tuple[Spec, Dims]], own: Dims, cuts: Cuts, lighter: bool
+    rows: Sequence[Spec], factors: Sequence[Dims], own: Dims, cuts: Cuts, nbytes: int
 ) -> dict[str, Any]:
-    """The `whole` and `prefer` of an op that writes `rows` into a tensor with these factors.
+    """The `whole` and `prefer` of an op that writes `rows` into a tensor of `nbytes`.
 
+    `rows` are the values and indices, with their `factors`, and `own` are the tensor's.
     Where the rows are cut along the indices, either they are gathered, or each rank writes its
     own into a dense Partial result. The lighter of the two travels.
     """
     spread: dict[Factor, Axes] = {}
-    for spec, dims in rows:
+    for spec, dims in zip(rows, factors):
         for factor, axes in zip(dims, spec.layout.dims):
             if factor is not None and factor not in own:
                 spread[factor] = spread.get(factor, ()) + axes
-    if lighter:
+    if sum(spec.nbytes for spec in rows) < nbytes:
         return {"whole": list(spread), "prefer": dict(zip(own, cuts))}
     busy = {axis for axes in spread.values() for axis in axes}
     free = [tuple(axis for axis in axes if axis not in busy) for axes in cuts]

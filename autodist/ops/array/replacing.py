@@ -1,6 +1,5 @@
 """Replaces the elements at integer indices. Of writes to one element, the last stands."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from autodist.layout.spec import Spec
 from autodist.layout.split import box_shape
 from autodist.ops.array.creation import zeros_like
 from autodist.ops.array.lookup import WRITES, writing_rule
-from autodist.ops.array.positions import Pattern, factors_of, local_slots
+from autodist.ops.array.positions import Pattern, factors_of, in_three, local_slots
 from autodist.plan.signature import Signature
 
 
@@ -26,11 +25,6 @@ def _last_writers(xp: Any, slots: Array, count: int) -> Array:
     return last.astype(dtypes.int64) - 1
 
 
-def _in_three(x: Array, length: int, axis: int, pattern: Pattern, frame: Frame) -> Array:
-    before, after = math.prod(frame.shape[:axis]), math.prod(frame.shape[axis + len(pattern) :])
-    return x.reshape(before, length, after)
-
-
 def _put_kernel(
     xp: Any, x: Array, values: Array, *ids: Array, axis: int, pattern: Pattern, frame: Frame
 ) -> Array:
@@ -38,8 +32,8 @@ def _put_kernel(
     if not slots.size:
         return x
     last = _last_writers(xp, slots, count)[:count]
-    written = _in_three(values, slots.size, axis, pattern, frame)[:, xp.maximum(last, 0)]
-    old = _in_three(x, count, axis, pattern, frame)
+    written = in_three(values, slots.size, axis, pattern, frame)[:, xp.maximum(last, 0)]
+    old = in_three(x, count, axis, pattern, frame)
     return xp.where(last[:, None] >= 0, written, old).reshape(frame.shape)
 
 
@@ -56,7 +50,7 @@ def _take_back_kernel(
     picked_shape, zero = box_shape(frame.output_boxes[1]), xp.zeros((), x.dtype)
     if not (slots.size and count):
         return x, xp.zeros(picked_shape, x.dtype)
-    last, old = _last_writers(xp, slots, count), _in_three(x, count, axis, pattern, frame)
+    last, old = _last_writers(xp, slots, count), in_three(x, count, axis, pattern, frame)
     stands = (last[slots] == xp.arange(slots.size)) & (slots < count)
     taken = xp.where(stands[:, None], old[:, xp.minimum(slots, count - 1)], zero)
     rest = xp.where(last[:count, None] >= 0, zero, old)

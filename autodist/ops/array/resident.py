@@ -10,7 +10,7 @@ from autodist.core.context import current
 from autodist.core.host_data import content_fingerprint
 from autodist.layout.dtypes import as_dtype
 
-_CUDA, _CUDA_MANAGED = 2, 13  # DLDeviceType
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # DLDeviceType
 
 
 def resident(data: Any, dtype: Any, device: str) -> Array | None:
@@ -18,7 +18,7 @@ def resident(data: Any, dtype: Any, device: str) -> Array | None:
     if device != "cuda" or not hasattr(data, "__dlpack_device__"):
         return None
     gpu, (kind, index) = backend_for(device), data.__dlpack_device__()
-    if kind not in (_CUDA, _CUDA_MANAGED) or index != gpu.index:
+    if kind not in (CUDA, CUDA_MANAGED) or index != gpu.index:
         return None
     try:
         array = gpu.xp.from_dlpack(data.detach() if hasattr(data, "detach") else data)

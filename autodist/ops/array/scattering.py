@@ -32,7 +32,6 @@ from autodist.ops.array.positions import (
     as_rows,
     factors_of,
     local_slots,
-    rows_are_lighter,
     sending,
 )
 from autodist.ops.array.reduction_ops import extreme
@@ -110,9 +109,8 @@ def _extremum_rule(
     x: Spec, values: Spec, *ids: Spec, axis: int, pattern: Pattern, largest: bool
 ) -> Signature:
     own, picked, indices, _ = factors_of(x.shape, ids, axis, pattern)
-    rows, inputs = [values, *ids], [picked, *indices]
-    lighter = rows_are_lighter(rows, x.shape, x.dtype.itemsize)
-    choice = sending(list(zip(rows, inputs)), own, x.layout.dims, lighter)
+    inputs, nbytes = [picked, *indices], math.prod(x.shape) * x.dtype.itemsize
+    choice = sending([values, *ids], inputs, own, x.layout.dims, nbytes)
     kind = ReduceType.kRedMax if largest else ReduceType.kRedMin
     return Signature([own, *inputs], [own], reduce=kind, **choice)
 
@@ -167,9 +165,8 @@ def _product_rule(
     values: Spec, *ids: Spec, axis: int, pattern: Pattern, shape: tuple[int, ...], cuts: Cuts
 ) -> Signature:
     own, picked, indices, _ = factors_of(shape, ids, axis, pattern)
-    rows, inputs = [values, *ids], [picked, *indices]
-    lighter = rows_are_lighter(rows, shape, values.dtype.itemsize)
-    choice = sending(list(zip(rows, inputs)), own, cuts, lighter)
+    inputs, nbytes = [picked, *indices], math.prod(shape) * values.dtype.itemsize
+    choice = sending([values, *ids], inputs, own, cuts, nbytes)
     kind = ReduceType.kRedAll if values.dtype == dtypes.bool_ else ReduceType.kRedProd
     return Signature(inputs, [own], [shape], reduce=kind, **choice)
 

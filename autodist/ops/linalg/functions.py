@@ -14,7 +14,7 @@ from autodist.ops.array.rearranging import roll
 from autodist.ops.array.reduction_ops import sum_of_squares
 from autodist.ops.array.shape import reshape
 from autodist.ops.array.triangles import as_matrices, diagonal, eye
-from autodist.ops.distributed.placing import clone
+from autodist.ops.distributed.placing import clone, reduced
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.linalg import factorizations, general
 from autodist.ops.rules import checked_axes, checked_axis, checked_int, real_dtype
@@ -212,7 +212,7 @@ def vector_norm(
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: ord is {ord!r}; give a number, or use matrix_norm.")
     x, count, dtype = reduction.widened("vector_norm", x, axis)
-    x, axes = reduction.reduced(x), checked_axes("vector_norm", axis, x.shape)
+    x, axes = reduced(x), checked_axes("vector_norm", axis, x.shape)
     sizes = x if ord == 2 and dtype.kind != "c" else abs(x)
     if ord == 0:
         norm = reduction.count_nonzero(sizes, axes, keepdims=keepdims)

@@ -12,7 +12,7 @@ from autodist.core.op import ADDITIVE, Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
-from autodist.ops.array.reduction import sum_over
+from autodist.ops.array.reduction_ops import sum_over
 from autodist.ops.array.shape import reshape
 from autodist.ops.distributed.placing import reduced
 from autodist.plan.signature import Signature, broadcast_dims

@@ -12,7 +12,7 @@ from autodist.core.rng import next_key
 from autodist.core.tensor import Placeholder, Tensor, in_place_of, needs_gradient
 from autodist.layout.spec import Spec
 from autodist.ops import moveaxis, stack, unstack
-from autodist.ops.array.reduction import sum_over
+from autodist.ops.array.reduction_ops import sum_over
 from autodist.ops.distributed.placing import laid_as, reduced
 from autodist.transforms.func.custom import Around, Custom, Values, apply_function, call_custom
 from autodist.transforms.func.levels import Level, each_output, outputs_of
@@ -25,7 +25,7 @@ from autodist.transforms.func.lifting import (
     takes_samples,
     with_samples,
 )
-from autodist.transforms.func.reverse import linearized
+from autodist.transforms.func.reverse import linearized_op
 from autodist.transforms.func.rewrites import REWRITES, Call, aligned, indexing
 
 
@@ -161,7 +161,7 @@ class Batching(Level):
         derived = over_samples(op, scalars, items, flags, decision.outputs[0].device, alike)
         if not any(map(needs_gradient, inner)) or not (op.vjp or op.expansion):
             return derived(*inner, of=items)
-        results = call_custom(_OverSamples(self, op, attrs, flags, derived), inner)
+        results = call_custom(_OfDerived(self, op, attrs, flags, derived), inner)
         return results[0] if op.outputs == "out" else tuple(results)
 
     def _one_by_one(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -276,17 +276,12 @@ class _OfOp(Custom):
 
     def pull(self, args: Values, results: Values, grads: Values, wanted: Sequence[bool]) -> Values:
         varied = [position for position, want in enumerate(wanted) if want]
-
-        def call(*given: Tensor) -> Sequence[Tensor]:
-            changed = dict(zip(varied, given))
-            operands = (changed.get(position, x) for position, x in enumerate(args))
-            return outputs_of(self._op, self._op(*operands, **self._attrs))
-
-        found = dict(zip(varied, linearized(call, [args[n] for n in varied], False)[1](grads)))
+        _, pull = linearized_op(self._op, args, self._attrs, varied, retain=False)
+        found = dict(zip(varied, pull(grads)))
         return [found.get(position) for position in range(len(args))]
 
 
-class _OverSamples(_Mapped):
+class _OfDerived(_Mapped):
     """A derived op, whose gradient is its own op's, mapped."""
 
     def __init__(

@@ -14,8 +14,8 @@ from autodist.ops.array.creation import zeros_like
 from autodist.ops.array.elementwise import add, astype
 from autodist.ops.array.shape import broadcast_like
 from autodist.transforms.func.custom import Beneath, Custom, Values, apply_function, call_custom
-from autodist.transforms.func.levels import Level, as_differentiation, outputs_of
-from autodist.transforms.func.reverse import linearized
+from autodist.transforms.func.levels import Level, as_differentiation
+from autodist.transforms.func.reverse import linearized, linearized_op
 
 Tangents = Sequence[Tensor | None]
 
@@ -135,12 +135,7 @@ def _with_tangents(
         ]
         return [op(*primals, **attrs)], [op(*moved, **attrs)]
     varied = [position for position, each in enumerate(tangents) if each is not None]
-
-    def call(*given: Tensor) -> Sequence[Tensor]:
-        changed = dict(zip(varied, given))
-        return outputs_of(op, op(*(changed.get(n, x) for n, x in enumerate(primals)), **attrs))
-
-    outputs, pull = linearized(call, [primals[position] for position in varied])
+    outputs, pull = linearized_op(op, primals, attrs, varied, retain=True)
     live = outputs[: op.differentiable]
     return outputs, _transposed(
         op.name, lambda *grads: pull(grads), live, [tangents[n] for n in varied]

@@ -154,3 +154,15 @@ def linearized(
         return [zeros_like(x) if g is None else g._snapshot() for x, g in zip(primals, found)]
 
     return results, pull
+
+
+def linearized_op(
+    op: Op, operands: Values, attrs: dict[str, Any], varied: Sequence[int], retain: bool
+) -> tuple[list[Any], Pull]:
+    """`linearized`, of an op as a function of its operands at the positions `varied`."""
+
+    def call(*given: Tensor) -> Sequence[Tensor]:
+        changed = dict(zip(varied, given))
+        return outputs_of(op, op(*(changed.get(n, x) for n, x in enumerate(operands)), **attrs))
+
+    return linearized(call, [operands[position] for position in varied], retain)
