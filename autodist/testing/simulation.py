@@ -41,6 +41,7 @@ def simulate(fn: Callable[[], T], ranks: int) -> list[T]:
                 channel.leave(
                     f"called sys.exit({'' if stop.code is None else repr(stop.code)})", site
                 )
+                finish_alone()
                 if stop.code:
                     raise
             except Exception as error:
@@ -54,6 +55,6 @@ def simulate(fn: Callable[[], T], ranks: int) -> list[T]:
     return results
 
 
-def _raised_at(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    return next(f"{f.filename}:{f.lineno}" for f in reversed(frames) if not is_internal(f.filename))
+def _raised_at(error: BaseException) -> str | None:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_internal(f.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None

@@ -1,5 +1,6 @@
 """Background saves, series, and folders that two jobs use at once."""
 
+import contextlib
 import errno
 import json
 import os
@@ -73,6 +74,19 @@ def test_it_is_published_unasked_and_finished_by_the_next_save_a_load_or_the_end
 
     simulate(main, 3)
     assert step_in(checkpoint.read(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_simulated_world_that_exits_first_finishes_its_save(status, tmp_path, gate):
+    def main():
+        checkpoint.save(tmp_path, state_at(1), wait=False)
+        ad.barrier()
+        threading.Timer(0.1, gate.set).start()
+        sys.exit(status)
+
+    with pytest.raises(SystemExit) if status else contextlib.nullcontext():
+        simulate(main, 2)
+    assert step_in(checkpoint.read(tmp_path)) == 1
 
 
 def test_a_background_error_is_raised_on_every_rank_and_the_old_save_stays(tmp_path, monkeypatch):
