@@ -78,6 +78,10 @@ def _checked(args: Sequence[Any], parameters: dict[str, Tensor]) -> dict[Tensor,
         if isinstance(x, Tensor) and dtypes.is_inexact(x.dtype)
     }
     checked = {x: name for x, name in inexact.items() if x.requires_grad} or inexact
+    for position, arg in enumerate(args):
+        for number, x in enumerate(tensors_in(arg)):  # those in a list or a dict too
+            if x.requires_grad:
+                checked.setdefault(x, f"tensor {number} of input {position}")
     for name, x in parameters.items():
         if x.requires_grad:
             checked[x] = name

@@ -107,6 +107,13 @@ def test_a_detached_output_and_low_precision_are_refused():
     assert "use float64" in failure(lambda x: ad.sin(x.astype("float32")), [X])
 
 
+def test_tensors_in_a_list_or_a_dict_are_checked_if_they_need_gradients():
+    x, w = (ad.to_tensor(each, stop_gradient=False) for each in (X, W))
+    assert gradcheck(lambda xs: xs[0] * sine(ad.cos)(xs[1]), [[x, w]], order=2)
+    message = failure(lambda x, named: x * sine(ad.sin)(named["w"]), [x, {"w": w}])
+    assert "tensor 0 of input 1" in message and "Function Sine" in message
+
+
 def test_a_module_is_checked_through_its_parameters():
     layer = ad.nn.Linear(3, 2, dtype="float64")
     assert gradcheck(lambda *_: layer(X), layer.parameters())
