@@ -52,6 +52,7 @@ def export(
         flat = cast(Stateful, tensors).state_dict() if has_state(tensors) else tensors
         if not isinstance(flat, Mapping):
             raise TypeError(f"tensors is a {type(flat).__name__}; give a dict, or a module.")
+        flat = dict(flat)  # a mapping may make a new array at each look-up, as np.load's does
         for name, x in flat.items():
             if not (isinstance(name, str) and isinstance(x, Value)) or name == "__metadata__":
                 raise TypeError(

@@ -93,7 +93,7 @@ class Matching:
         # An object judges its own values. In the user's dicts, only an empty one takes any keys.
         keyed = isinstance(own, Mapping) and not owned and (own or not keys)
         if not keyed and _is_json(own) and _is_json(saved):
-            value = saved
+            value = _named_like(own, saved)
         elif isinstance(own, Mapping) and isinstance(saved, dict):
             value = self._fields(own, saved, keys, owned)
         elif self._lines_up(own, saved, owned):
@@ -196,6 +196,18 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 def _is_json(value: Any) -> bool:
     heavy = Tensor | np.ndarray | Stored
     return not any(isinstance(x, heavy) or has_state(x) for _, x in leaves(value))
+
+
+def _named_like(own: Any, saved: Any) -> Any:
+    """A saved JSON value, whose tuples are named ones again where those in `own` are."""
+    if isinstance(own, Mapping) and isinstance(saved, dict):
+        return {key: _named_like(own.get(key), x) for key, x in saved.items()}
+    if isinstance(own, list | tuple) and isinstance(saved, list | tuple):
+        items = [*map(_named_like, own, saved), *saved[len(own) :]]
+        if hasattr(own, "_make") and len(own) == len(saved):
+            return own._make(items)
+        return type(saved)(items)
+    return saved
 
 
 def _kind(value: Any) -> str:

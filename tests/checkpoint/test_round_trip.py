@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,28 @@ def test_values_arrays_plain_tensors_and_lookalike_names_come_back(tmp_path):
     simulate(main, 3)
     assert checkpoint.read(tmp_path)["json"] == JSON
     json.loads((tmp_path / "index.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_a_named_tuple_of_plain_values_keeps_its_class(tmp_path):
+    Place = namedtuple("Place", "epoch step")
+
+    class Tracker:
+        def __init__(self, place):
+            self.kept = {"places": [place]}
+
+        def state_dict(self):
+            return self.kept
+
+        def load_state_dict(self, state):
+            self.kept = state
+
+    def state_with(place):
+        return {"place": place, "tracker": Tracker(place)}
+
+    checkpoint.save(tmp_path, state_with(Place(1, 2)))
+    state = checkpoint.load(tmp_path, state_with(Place(0, 0)))
+    assert state["place"]._asdict() == {"epoch": 1, "step": 2}
+    assert state["tracker"].kept["places"][0].step == 2
 
 
 def test_tensors_on_each_ranks_own_sub_mesh_are_written_once(tmp_path):
@@ -343,6 +366,14 @@ def test_saving_and_loading_hold_no_second_copy_of_the_state(tmp_path):
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+def test_an_export_takes_a_mapping_that_makes_its_arrays_when_asked(tmp_path):
+    arrays = {"a": np.arange(3.0), "b": np.arange(3, 6)}
+    np.savez(tmp_path / "x.npz", **arrays)
+    with np.load(tmp_path / "x.npz") as lazy_arrays:
+        checkpoint.export(tmp_path / "x.safetensors", lazy_arrays)
+    np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "x.safetensors"), arrays)
 
 
 def test_an_export_is_a_plain_file_of_whole_tensors(tmp_path):
