@@ -9,7 +9,7 @@ behind their kernels is passed, which in the background the host does not wait f
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -240,6 +240,16 @@ class Channel:
                     guard.expire(wait.call, missing)
         if self.on_wait is not None:
             self.on_wait(wait.call, began, time.perf_counter())
+
+
+class ClosedChannel:
+    """Stands for a rank's channel where nothing may be sent. Any use raises with the `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(self._reason)
 
 
 def _chunked(

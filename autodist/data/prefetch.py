@@ -5,9 +5,10 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from autodist.backend import resolve_device
+from autodist.comm.channel import ClosedChannel
 from autodist.core.context import Context, Modes, acting_as, current
 
 T = TypeVar("T")
@@ -15,20 +16,14 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 2.0
 """How long `stop` waits for the value in hand. A source may block for ever."""
 _running: set["Prefetcher[Any]"] = set()
+_SENDS_NOTHING = (
+    "DataLoader: the dataset or collate_fn needs other ranks, as a tensor on a mesh does, and the "
+    "prefetch thread sends nothing; use host data there, or pass prefetch=0."
+)
 
 
 class _Failure(NamedTuple):
     error: BaseException
-
-
-class _NoChannel:
-    """Stands for the rank's channel, which only the rank's own thread may use."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise RuntimeError(
-            "DataLoader: the dataset or collate_fn needs other ranks, as a tensor on a mesh does, "
-            "and the prefetch thread sends nothing; use host data there, or pass prefetch=0."
-        )
 
 
 class Prefetcher(Generic[T]):
@@ -123,7 +118,7 @@ class Prefetcher(Generic[T]):
 def _context_apart(rank: Context) -> Context:
     """The same rank, with modes, a random stream, caches and observers of its own."""
     context = Context(rank.rank, rank.size)
-    context.channel = rank.channel and _NoChannel()  # type: ignore[assignment]
+    context.channel = rank.channel and ClosedChannel(_SENDS_NOTHING)  # type: ignore[assignment]
     context.checks_values, context.tape_order = rank.checks_values, rank.tape_order
     context.modes = Modes(grad_enabled=rank.modes.grad_enabled, autocast=rank.modes.autocast)
     return context

@@ -5,13 +5,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
-from autodist.comm.channel import Channel
+from autodist.comm.channel import Channel, ClosedChannel
 from autodist.comm.guard import Pause
 from autodist.comm.site import short_site, user_site
 from autodist.core.context import current, resuming
 from autodist.core.world import confirm
+
+_ALONE = (
+    "debug.breakpoint: this needs the other ranks, and only rank 0 runs what is typed here. Look "
+    "at this rank's part with x.to_local(), or call x.numpy() in the program, before the "
+    "breakpoint."
+)
 
 
 def breakpoint() -> None:
@@ -35,23 +41,13 @@ def _meet() -> None:
     confirm("debug.breakpoint()", tuple(range(current().size)))
 
 
-class _Closed:
-    """Stands for the channel at a prompt, where an exchange would meet one of the program's."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise RuntimeError(
-            "debug.breakpoint: this needs the other ranks, and only rank 0 runs what is typed "
-            "here. Look at this rank's part with x.to_local(), or call x.numpy() in the program, "
-            "before the breakpoint."
-        )
-
-
 @contextmanager
 def _paused(channel: Channel | None) -> Iterator[None]:
     """A block that may take any time, and after which this rank is still in step with the rest."""
     context = current()
     _announce(channel, Pause(begins=True))
-    context.channel = channel and _Closed()  # type: ignore[assignment]
+    # An exchange at the prompt would meet one of the program's.
+    context.channel = channel and ClosedChannel(_ALONE)  # type: ignore[assignment]
     try:
         with resuming(context.modes, context.stream):
             yield
