@@ -168,7 +168,7 @@ def _library(
     if backend.device == "cuda" and backend.cuda_aware_mpi:
         return None  # Open MPI's non-blocking collectives crash on device buffers
     agree(channel, call, group)
-    return channel.transport.collectives(group, backend.device)
+    return channel.transport.collectives(group)
 
 
 def _sums(kind: ReduceType, part: Array) -> bool:

@@ -151,9 +151,8 @@ class _Exits:
         if self._process != os.getpid():
             return
         sys.stdout.flush()
-        if (
-            self._has_failed
-        ):  # the others may be blocked outside autodist, where no probe comes from
+        # The others may be blocked outside autodist, where no probe comes from.
+        if self._has_failed:
             self._channel.guard.quits_at = time.monotonic() + _GRACE_SECONDS
         try:
             self._channel.leave(*self._how)

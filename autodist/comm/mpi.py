@@ -140,7 +140,7 @@ class MpiTransport(Transport):
         MPI.COMM_WORLD.Abort(1)
         os._exit(1)  # MPICH's abort only asks the launcher, and returns
 
-    def collectives(self, group: tuple[int, ...], device: str) -> GroupCollectives | None:
+    def collectives(self, group: tuple[int, ...]) -> GroupCollectives | None:
         if group not in self._groups:
             members = self._data.Get_group().Incl(group)
             comm = self._data.Create_group(members)

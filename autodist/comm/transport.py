@@ -76,8 +76,8 @@ class Transport(ABC):
     def fail(self, report: str) -> NoReturn:
         """Ends every rank with a report."""
 
-    def collectives(self, group: tuple[int, ...], device: str) -> GroupCollectives | None:
-        """The library's collectives for buffers on `device`, if it has them.
+    def collectives(self, group: tuple[int, ...]) -> GroupCollectives | None:
+        """The library's collectives over `group`, if it has them.
 
         This may block, so the members must be known to have arrived.
         """
