@@ -170,7 +170,7 @@ def nan_to_num(
         return x.clone()
     if x.dtype.kind == "c":
         real, imag = (nan_to_num(part(x), nan, posinf, neginf) for part in (ops.real, ops.imag))
-        return real + imag * 1j
+        return from_parts(real, imag)
     largest = ops.finfo(x.dtype).max
     kept = ops.where(x == math.inf, largest if posinf is None else posinf, x)
     kept = ops.where(x == -math.inf, -largest if neginf is None else neginf, kept)

@@ -7,17 +7,12 @@ from autodist import ops
 from autodist.core.tensor import Tensor
 from autodist.ops.fft.functions import along_one, transform
 from autodist.ops.hints import DTypeLike
+from autodist.spellings.deriving import named
 from autodist.spellings.options import Options, where_of
 from autodist.spellings.promotion import dtype_of
 
 Dims = int | Sequence[int] | None
 Transform = Callable[..., Tensor]
-
-
-def _named(function: Transform, name: str, doc: str) -> Transform:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
 
 
 def _family(kind: str, what: str) -> tuple[Transform, Transform, Transform]:
@@ -33,9 +28,9 @@ def _family(kind: str, what: str) -> tuple[Transform, Transform, Transform]:
         return transform(kind, input, _listed(s), dim, norm or "backward", f"{kind}n")
 
     return (
-        _named(one, kind, f"{what} along `dim`, of a signal of length `n`."),
-        _named(two, f"{kind}2", f"{what} along two dims, of a signal with the lengths `s`."),
-        _named(many, f"{kind}n", f"{what} along `dim`, by default the last `len(s)` dims or all."),
+        named(one, kind, f"{what} along `dim`, of a signal of length `n`."),
+        named(two, f"{kind}2", f"{what} along two dims, of a signal with the lengths `s`."),
+        named(many, f"{kind}n", f"{what} along `dim`, by default the last `len(s)` dims or all."),
     )
 
 

@@ -14,7 +14,9 @@ from autodist.ops.linalg.functions import EighResult, EigResult, QRResult, Slogd
 from autodist.ops.rules import checked_int
 from autodist.spellings import linalg_diagonals, linalg_products
 from autodist.spellings.arguments import not_built
-from autodist.spellings.linalg_solves import adjoint, first_zero, identity_like, permutation
+from autodist.spellings.indexing import with_a_dim
+from autodist.spellings.linalg_solves import first_zero, identity_like, permutation
+from autodist.spellings.shapes import adjoint
 
 
 class FactorAndInfo(NamedTuple):
@@ -166,7 +168,7 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
 
 def vander(x: Tensor, *, N: int | None = None) -> Tensor:
     """The powers 0 to `N - 1` of each element, along a new last dim."""
-    x = x if x.ndim else ops.reshape(x, 1)
+    x = with_a_dim(x)
     count = x.shape[-1] if N is None else checked_int("vander", "N", N, 1)
     x = x if dtypes.is_inexact(x.dtype) else ops.astype(x, dtypes.int64)
     factors = ops.broadcast_to(x[..., None], (*x.shape, max(count - 1, 0)))

@@ -11,6 +11,7 @@ from autodist.ops.linalg.functions import QRResult, SlogdetResult
 from autodist.spellings import linalg_factors as factors
 from autodist.spellings import linalg_solves as solves
 from autodist.spellings.deriving import method
+from autodist.spellings.shapes import adjoint
 
 __all__ = [
     "cholesky",
@@ -98,10 +99,10 @@ def cholesky(input: Tensor, upper: bool = False) -> Tensor:
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     """Solves for the right-hand sides `input`, given the matrix's Cholesky factor `input2`."""
     factor = as_matrices("cholesky_solve", input2, square=True)
-    factor = solves.adjoint(factor) if upper else factor
+    factor = adjoint(factor) if upper else factor
     lower = solves.read_as(factor, ops.tril(factor))
     halfway = factorizations.solve(lower, as_matrices("cholesky_solve", input))
-    return factorizations.solve(solves.adjoint(lower), halfway)
+    return factorizations.solve(adjoint(lower), halfway)
 
 
 @method
@@ -143,7 +144,7 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> USV:
     """`linalg.svd`, with V in place of its adjoint. Without `compute_uv`, U and V are zeros."""
     if compute_uv:
         u, s, vh = factors.svd(input, full_matrices=not some)
-        return USV(u, s, clone(solves.adjoint(vh)))
+        return USV(u, s, clone(adjoint(vh)))
     s = factors.svdvals(input)
     u, v = (
         ops.zeros((*input.shape[:-2], n, n), input.dtype, device=input.device)

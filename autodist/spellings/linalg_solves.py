@@ -11,6 +11,7 @@ from autodist.ops.array.triangles import as_matrices
 from autodist.ops.distributed.placing import clone
 from autodist.ops.linalg import factorizations, general
 from autodist.plan.signature import broadcast_shape
+from autodist.spellings import shapes
 from autodist.spellings.arguments import checked_dims
 
 Tolerance = Tensor | float | None
@@ -33,10 +34,6 @@ class LeastSquares(NamedTuple):
     singular_values: Tensor
 
 
-def adjoint(x: Tensor) -> Tensor:
-    return ops.conj(x.mT) if x.dtype.kind == "c" else x.mT
-
-
 def identity_like(x: Tensor) -> Tensor:
     return ops.eye(x.shape[-1], dtype=x.dtype, device=x.device)
 
@@ -51,7 +48,7 @@ def read_as(x: Tensor, value: Tensor) -> Tensor:
 
 def _hermitian(name: str, x: Tensor) -> Tensor:
     x = as_matrices(name, x, square=True)
-    return read_as(x, ops.tril(x) + adjoint(ops.tril(x, -1)))
+    return read_as(x, ops.tril(x) + shapes.adjoint(ops.tril(x, -1)))
 
 
 def _holds_vectors(A: Tensor, B: Tensor) -> bool:
@@ -121,7 +118,7 @@ def lu_solve(
         *general.lu_factors(as_matrices("lu_solve", LU, square=True)),
     ]
     if adjoint:
-        factors = [ops.conj(each.mT) for each in factors[::-1]]
+        factors = [shapes.adjoint(each) for each in factors[::-1]]
     X = as_matrices("lu_solve", B)
     for factor in factors if left else factors[::-1]:
         X = factorizations.solve(factor, X) if left else solve(factor, X, left=False)
