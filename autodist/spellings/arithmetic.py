@@ -38,6 +38,8 @@ def add(input: TensorLike, other: TensorLike, *, alpha: Number = 1) -> Tensor:
         return ops.add(input, _scaled(cast(other, dtype) if _is_data(other) else other, alpha))
     if isinstance(alpha, float | complex):
         raise TypeError(f"add: alpha is {alpha}, which does not fit {dtype}; cast the tensors.")
+    if dtype.kind == "u":  # `sub` gives a negative one, which wraps around as the sum does
+        alpha %= 256**dtype.itemsize
     return cast(ops.add(input, ops.multiply(cast(other, dtype), alpha)), dtype)
 
 

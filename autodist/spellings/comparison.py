@@ -39,8 +39,10 @@ def isclose(
     x, y = as_floating(input).detach(), as_floating(other).detach()
     if x.dtype.itemsize < 4:
         x, y = cast(x, "float32"), cast(y, "float32")
-    gap = ops.abs(x - y)
-    close = ops.equal(input, other) | (ops.isfinite(gap) & (gap <= atol + rtol * ops.abs(y)))
+    close = ops.equal(input, other)
+    if rtol or atol:  # large integers that differ may be equal as floats
+        gap = ops.abs(x - y)
+        close = close | (ops.isfinite(gap) & (gap <= atol + rtol * ops.abs(y)))
     return close | (ops.isnan(x) & ops.isnan(y)) if equal_nan else close
 
 

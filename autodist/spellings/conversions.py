@@ -37,6 +37,7 @@ TYPE_NAMES = {
     "Short": "int16",
 }
 """The dtype of `torch.FloatTensor` and of `x.float()`, and so on."""
+_ALL_TYPE_NAMES = {**TYPE_NAMES, "ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 
 
 def _converted(x: Tensor, dtype: DTypeLike | None, device: Any = None) -> Tensor:
@@ -88,10 +89,10 @@ def _type(input: Tensor, dtype: DTypeLike | None = None, non_blocking: bool = Fa
     """This tensor as `dtype`; without one, a name such as "torch.FloatTensor"."""
     prefix = "torch.cuda." if input.device == "cuda" else "torch."
     if dtype is None:
-        names = [name for name, each in TYPE_NAMES.items() if each == input.dtype.name]
+        names = [name for name, each in _ALL_TYPE_NAMES.items() if each == input.dtype.name]
         return f"{prefix}{names[0] if names else input.dtype.name.title()}Tensor"
     if isinstance(dtype, str) and dtype.endswith("Tensor"):
-        dtype = TYPE_NAMES[dtype.rpartition(".")[2].removesuffix("Tensor")]
+        dtype = _ALL_TYPE_NAMES[dtype.rpartition(".")[2].removesuffix("Tensor")]
     return _converted(input, getattr(dtype, "_dtype", dtype))
 
 

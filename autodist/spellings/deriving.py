@@ -101,7 +101,8 @@ def share_keywords(namespace: dict[str, Any]) -> None:
 
 def _written(name: str, target: Any, result: Any) -> Any:
     if not isinstance(result, Tensor):
-        return tuple(_written(name, *pair) for pair in zip(target, result, strict=True))
+        outs = [_written(name, *pair) for pair in zip(target, result, strict=True)]
+        return getattr(result, "_make", tuple)(outs)
     if target.shape != result.shape:
         if not target.size:
             return rebind(target, result.astype(target.dtype))

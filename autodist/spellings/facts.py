@@ -216,15 +216,26 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
     return strides if dim is None else strides[checked_dim("stride", dim, input.shape)]
 
 
+class _Retainer:
+    """The hook of `retain_grad`. It does not keep its tensor alive."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.held = weakref.ref(x)
+
+    def __call__(self, grad: Tensor) -> None:
+        if (x := self.held()) is not None:
+            x.grad = grad.detach().clone() if x.grad is None else x.grad + grad.detach()
+
+
+def retains_grad(x: Tensor) -> bool:
+    """Whether a hook already adds to the `grad` of `x`."""
+    hooks = x._node.hooks.values() if x._node is not None and x._node.hooks else ()
+    return any(isinstance(hook, _Retainer) and hook.held() is x for hook in hooks)
+
+
 @method
 def retain_grad(input: Tensor) -> None:
     """Has backward fill in `grad`, though this tensor is no leaf."""
-    if input.requires_grad and is_leaf(input):
+    if (input.requires_grad and is_leaf(input)) or retains_grad(input):
         return
-    held = weakref.ref(input)
-
-    def keep(grad: Tensor) -> None:
-        if (x := held()) is not None:
-            x.grad = grad.detach().clone() if x.grad is None else x.grad + grad.detach()
-
-    input.register_hook(keep)
+    input.register_hook(_Retainer(input))

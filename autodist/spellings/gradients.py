@@ -9,6 +9,7 @@ from autodist.core.tensor import Tensor
 from autodist.ops.hints import TensorLike
 from autodist.spellings.arguments import not_built
 from autodist.spellings.deriving import method, named
+from autodist.spellings.facts import retains_grad
 
 Tensors = Tensor | Sequence[Tensor]
 Weights = Tensor | Sequence[Tensor | None] | None
@@ -73,7 +74,7 @@ def backward(
     targets = list({id(x): x for x in _listed(inputs)}.values())
     found = grad(outputs, targets, weights, retain_graph, create_graph, allow_unused=True)
     for x, g in zip(targets, found):
-        if g is not None:
+        if g is not None and not retains_grad(x):
             x.grad = g if x.grad is None else x.grad + g
 
 

@@ -11,6 +11,7 @@ from autodist.layout import dtypes
 from autodist.ops.array.reduction import root
 from autodist.ops.hints import DTypeLike
 from autodist.spellings.arguments import checked_dim, checked_dims
+from autodist.spellings.arithmetic import sub
 from autodist.spellings.deriving import in_place, method
 from autodist.spellings.indexing import in_shape
 from autodist.spellings.linalg_solves import inv_ex
@@ -102,7 +103,7 @@ def norm(
 @method
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of `input - other`."""
-    return vector_norm(input - other, p)
+    return vector_norm(sub(input, other), p)
 
 
 @in_place

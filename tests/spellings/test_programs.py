@@ -148,3 +148,24 @@ def test_replayed_and_on_the_meta_device(line):
     assert_same(plain(captured(*inputs)), plain(expected))
     hollow = function(*(x.to("meta") for x in inputs))
     assert [(y.shape, y.dtype) for y in hollow] == [(y.shape, y.dtype) for y in expected]
+
+
+CORNERS = """
+r = torch.max(x, 0, out=(torch.empty(0), torch.empty(0, dtype=torch.long))).indices
+r = torch.sub(x.byte(), x.byte().flip(0), alpha=2)
+r = torch.isclose(x.long() + 2**40, x.long().flip(0) + 2**40, rtol=0.0, atol=0.0)
+r = torch.dist(x.half(), torch.tensor(1.0), 1)
+r = x.type(torch.ones(1, dtype=torch.complex64).type()).type("torch.ComplexDoubleTensor")
+y = x.requires_grad_() * 2; y.retain_grad(); y.retain_grad(); y.sum().backward(); r = y.grad
+y = x.requires_grad_() * 2; y.retain_grad(); y.sum().backward(inputs=[y]); r = y.grad
+"""
+
+
+@pytest.mark.parametrize("line", CORNERS.strip().splitlines())
+def test_corners_give_exactly_pytorchs_result(line):
+    def result(torch):
+        names = {"torch": torch, "x": torch.tensor([[0.0, 1, 7], [3, 1, 6]])}
+        exec(line, names)
+        return names["r"].numpy()
+
+    np.testing.assert_array_equal(result(autodist.torch), result(pytorch), strict=True)
