@@ -106,11 +106,16 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return method
 
 
+def _on_host(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, Tensor) else value
+
+
 def _numpy_function(x: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """NumPy's functions work on the global value."""
     if function in _DELEGATING:
-        args = (np.asarray(x), *args[1:]) if args else args
-        kwargs = {name: np.asarray(x) if each is x else each for name, each in kwargs.items()}
+        # `x` may be any argument, such as a mask. A tensor as `out` stays, for NumPy to refuse.
+        args = (*map(_on_host, args[:1]), *args[1:])
+        kwargs = {name: each if name == "out" else _on_host(each) for name, each in kwargs.items()}
     return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, kwargs)
 
 

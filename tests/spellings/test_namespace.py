@@ -59,7 +59,8 @@ def test_once_imported_such_a_call_shows_both_spellings():
     "call",
     """std(x) max(x,1) nonzero(x) squeeze(x[None]) moveaxis(x,0,1) swapaxes(x,0,1) transpose(x)
     repeat(x,2) cumsum(x) real(x) clip(x,2,4) argsort(x) round(x) size(x) take(x,[1]) trace(x)
-    ravel(x) reshape(x,6) diagonal(x) argwhere(x) searchsorted(x[:,0],2) sort(x)""".split(),  # noqa: SIM905
+    ravel(x) reshape(x,6) diagonal(x) argwhere(x) searchsorted(x[:,0],2) sort(x)
+    mean(ones((2,3)).cumsum(1),where=x>2) var(x,where=x>2)""".split(),  # noqa: SIM905
 )
 def test_numpys_functions_keep_numpys_meanings(call):
     actual, expected = (eval(call, vars(np), {"x": x}) for x in (ad.to_tensor(VALUES), VALUES))
