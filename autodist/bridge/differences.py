@@ -16,7 +16,7 @@ _BINARY = ("add", "sub", "mul", "truediv", "mod", "pow", "matmul", "and", "or", 
 _ARITHMETIC = {name: MEMBERS[f"__{name}__"] for name in (*_BINARY, "lshift", "rshift")}
 _ARITHMETIC["floordiv"] = MEMBERS["floor_divide"]
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-_INDEX_ARRAYS = (Tensor, list, np.ndarray)
+_INDEX_ARRAYS = (Tensor, list, tuple, range, np.ndarray)
 
 
 def written(x: Tensor, value: Tensor) -> Tensor:
@@ -44,36 +44,57 @@ def _forms(name: str, ours: Callable[..., Tensor]) -> dict[str, Callable[..., Te
     }
 
 
-def _integers_first(x: Tensor, key: Any) -> tuple[Tensor, Any]:
-    """NumPy counts an integer among the index tensors. PyTorch applies it before them."""
-    parts = list(key) if type(key) is tuple else [key]
+def _entry(part: Any) -> Any:
+    """One part of an index, with a uint8 tensor as the mask that it is in PyTorch."""
+    if isinstance(part, Tensor) and part.dtype == np.uint8:
+        return ops.astype(part, bool)
+    return part
+
+
+def _is_integer(part: Any) -> bool:
+    if isinstance(part, Tensor | np.ndarray | np.generic):
+        return not part.ndim and part.dtype.kind in "iu"
+    return type(part) is int
+
+
+def _width(part: Any) -> int:
+    """How many dims a part of an index consumes."""
+    if part is None or type(part) is slice:
+        return int(part is not None)
+    array = part if isinstance(part, Tensor) else np.asarray(part)
+    return array.ndim if array.dtype == bool else 1
+
+
+def _integers_first(key: Any) -> tuple[Any, Any]:
+    """A key with the integers, or None, and a key for what that selects.
+
+    NumPy counts an integer among the index tensors. PyTorch applies it before them, and takes a
+    0-d tensor for one too.
+    """
+    parts = key if type(key) is tuple else (key,)
     if not any(isinstance(part, _INDEX_ARRAYS) for part in parts):
-        return x, key
+        return None, key
+    parts = tuple(map(_entry, parts))
+    rest = tuple(part for part in parts if not _is_integer(part))
+    if len(rest) == len(parts) or not any(isinstance(part, _INDEX_ARRAYS) for part in rest):
+        return None, parts
     first: list[Any] = []
-    rest = []
     for part in parts:
-        if isinstance(part, Tensor) and part.dtype == np.uint8:
-            part = ops.astype(part, bool)
-        if type(part) is int:
-            first.append(part)
-        elif part is ...:
-            first.append(part)
-            rest.append(part)
-        else:
-            is_mask = isinstance(part, Tensor | np.ndarray) and part.dtype == bool
-            first += [slice(None)] * (part.ndim if is_mask else part is not None)
-            rest.append(part)
-    return x if len(rest) == len(parts) else x[tuple(first)], tuple(rest)
+        first += [part] if part is ... or _is_integer(part) else [slice(None)] * _width(part)
+    return tuple(first), rest
 
 
 def _getitem(x: Tensor, key: Any) -> Tensor:
-    x, key = _integers_first(x, key)
-    return x[key]
+    first, rest = _integers_first(key)
+    return x[rest] if first is None else x[first][rest]
 
 
 def _setitem(x: Tensor, key: Any, value: Any) -> None:
-    x, key = _integers_first(x, key)
-    x[key] = value
+    first, rest = _integers_first(key)
+    selected = x if first is None else x[first]
+    selected[rest] = value
+    if first is not None and any(isinstance(part, Tensor) for part in first):
+        x[first] = selected  # a tensor selects a copy, and no view
 
 
 def _to(x: Tensor, *where: Any, **options: Any) -> Tensor:

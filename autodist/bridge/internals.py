@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from autodist import nn, ops
+from autodist.bridge.proxy import lacking
 from autodist.core.rng import fork_rng
 from autodist.core.tensor import Tensor
 from autodist.nn import functional
@@ -63,6 +64,12 @@ def _pad_packed(data: Tensor, sizes: Tensor, *options: Any) -> Sequence[Tensor]:
     return rnn.pad_packed_sequence(rnn.PackedSequence(data, sizes), *options)
 
 
+def _norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
+    if pow != 2:
+        raise lacking(f"torch.norm_except_dim with pow={pow}")
+    return lengths(v, dim)
+
+
 _MODES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN_TANH", "rnn_relu": "RNN_RELU"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_recurrence, mode) for name, mode in _MODES.items()},
@@ -75,8 +82,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_pad_packed_sequence": _pad_packed,
     "_softmax_backward_data": lambda g, y, dim, _: ops.softmax_grad(y, g, dim),
     "_shape_as_tensor": lambda x: ops.to_tensor(x.shape),
-    "_weight_norm": lambda v, g, dim=0: with_lengths(g, v, None if dim == -1 else dim),
+    "_weight_norm": lambda v, g, dim=0: with_lengths(g, v, dim),
     "autograd.backward": gradients.backward,
     "autograd.grad": gradients.grad,
-    "norm_except_dim": lambda v, pow=2, dim=0: lengths(v, None if dim == -1 else dim),
+    "norm_except_dim": _norm_except_dim,
 }

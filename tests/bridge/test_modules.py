@@ -121,6 +121,13 @@ class Entangled(nn.Module):
         return x * self.notes["y"] * getattr(self.a.weight, "gain", 1)
 
 
+def indexes_by_integers_of_any_kind(self, x):
+    x, row, mask = x.clone(), torch.tensor(1), [[True, False, False, True, False]] * 3
+    x[row, :, [0, 2]] = x[np.int64(2), :, (3, 1)] * x[0, :, range(2)]
+    x[row] *= 2
+    return x[row, :, [2, 1]] + x[mask, 0].sum() + x[True, 1, :, [0, 1]].sum()
+
+
 class Doubled(nn.Linear):
     factor = 2
 
@@ -157,6 +164,7 @@ CASES = {
     "indexing": lambda: Doing(
         lambda self, x: x[0, :, torch.tensor([3, 1])] + x[..., [0, 1], 2].sum()
     ),
+    "integers of any kind": lambda: Doing(indexes_by_integers_of_any_kind),
     "two meanings": lambda: Doing(
         lambda self, x: x.max(1)[0] * x.std() + x.min(2).values.var(0)[0]
     ),
@@ -304,7 +312,11 @@ def with_bessel(self, x):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [(with_bessel, "torch.special.bessel_j0"), (lambda self, x: x.to_sparse(), "Tensor.to_sparse")],
+    [
+        (with_bessel, "torch.special.bessel_j0"),
+        (lambda self, x: x.to_sparse(), "Tensor.to_sparse"),
+        (lambda self, x: torch.norm_except_dim(x, 1), "norm_except_dim with pow=1"),
+    ],
 )
 def test_an_op_that_is_lacking_is_named_with_the_modules_line(function, name):
     line = function.__code__.co_firstlineno + (function is with_bessel)
