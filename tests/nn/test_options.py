@@ -226,3 +226,20 @@ ONES = np.ones((4, 2, 3), "float32")
 def test_bad_input_gets_an_error_that_names_the_fix(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("runs", [False, True])
+def test_a_bags_maximum_may_be_infinite_or_nan(runs):
+    table = np.array([[9, 9, 9], [-np.inf, 1, 2], [-np.inf, np.nan, 5], [-np.inf, 3, 5]])
+    ids = np.array([[0, 1, 2, 3], [3, 0, 0, 1]])
+    weight = nn.Parameter(table)
+    given = (ids.ravel(), weight, [0, 4]) if runs else (ids, weight)
+    tops = F.embedding_bag(*given, mode="max", padding_idx=0)
+    tops.sum().backward()
+    expected, winners = np.zeros((2, 3)), np.zeros_like(table)
+    for bag, row in enumerate(ids):
+        kept = row[row != 0]
+        expected[bag] = table[kept].max(0)
+        winners[kept[table[kept].argmax(0)], range(3)] += 1
+    np.testing.assert_array_equal(tops.numpy(), expected)
+    np.testing.assert_array_equal(weight.grad.numpy(), winners)

@@ -110,6 +110,8 @@ def embedding_bag(
 def _pooled_rows(rows: Tensor, counted: Tensor, mode: str) -> Tensor:
     if mode == "max" and rows.shape[1]:
         first = ops.argmax(ops.where(counted, rows.detach(), -math.inf), 1, keepdims=True)
+        # Padding ties with rows of -inf, and must not win.
+        first = ops.maximum(first, ops.argmax(counted, 1, keepdims=True))
         return ops.squeeze(ops.take_along_axis(ops.where(counted, rows, 0), first, 1), 1)
     totals = ops.sum(ops.where(counted, rows, 0), 1)
     return totals if mode == "sum" else totals / ops.clip(ops.sum(counted, 1, dtype=rows.dtype), 1)
@@ -139,7 +141,8 @@ def _pooled_runs(rows: Tensor, counted: Tensor, starts: Tensor, count: int, mode
         # Of equal maxima the first gets the gradient.
         values = ops.where(counted, rows.detach(), -math.inf)
         tops = places.read(combined(blank - math.inf, places, values, "amax"))
-        winners = ops.where(counted & ~(values < tops), ops.expand_dims(positions, 1), len(rows))
+        is_top = (values == tops) | ops.isnan(values)
+        winners = ops.where(counted & is_top, ops.expand_dims(positions, 1), len(rows))
         firsts = combined(ops.full_like(blank, len(rows), "int64"), places, winners, "amin")
         counted = places.read(firsts) == ops.expand_dims(positions, 1)
     totals = cut_like(places.totals(blank, ops.where(counted, rows, 0)), 0, blank, [0])
