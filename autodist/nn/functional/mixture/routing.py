@@ -5,6 +5,8 @@ is ragged stays in here, and the host works it out. On the meta device the load 
 """
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,9 +25,9 @@ def specs_of(team: Team) -> tuple[Spec, Spec, list[Spec]]:
     return specs[at - 1], specs[at], specs[at + 2 :]
 
 
-def _experts_of(team: Team) -> list[range]:
-    _, _, (weight, *_) = specs_of(team)
-    return [weight.box(rank)[0] for rank in team.group]
+@lru_cache(maxsize=256)
+def _experts_of(weight: Spec, group: tuple[int, ...]) -> tuple[range, ...]:
+    return tuple(weight.box(rank)[0] for rank in group)
 
 
 def even_loads(team: Team) -> np.ndarray:
@@ -40,7 +42,8 @@ def even_loads(team: Team) -> np.ndarray:
 
 def even_rows(team: Team) -> int:
     """How many slots this rank's experts would get."""
-    own = _experts_of(team)[team.own]
+    _, _, (weight, *_) = specs_of(team)
+    own = weight.box(team.rank)[0]
     return int(even_loads(team)[:, own.start : own.stop].sum())
 
 
@@ -54,8 +57,8 @@ class Routing:
     """
 
     def __init__(self, team: Team, ids: Array) -> None:
-        backend, spans = team.backend, _experts_of(team)
         x, all_ids, (weight, *_) = specs_of(team)
+        backend, spans = team.backend, _experts_of(weight, team.group)
         own, experts, assumed = spans[team.own], weight.shape[0], None
         if backend.device == "meta":
             assumed = even_loads(team)
@@ -92,7 +95,7 @@ class Routing:
         return team.all_to_all(rows, self._received, self._sent, self._bound)
 
 
-def _announced(team: Team, loads: np.ndarray, spans: list[range]) -> np.ndarray:
+def _announced(team: Team, loads: np.ndarray, spans: Sequence[range]) -> np.ndarray:
     """By member, how many slots it has for each of this rank's experts."""
     backend, own = team.backend, len(spans[team.own])
     told = np.concatenate([loads[span.start : span.stop] for span in spans]).astype(np.int32)
