@@ -5,7 +5,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn import functional as F
 from autodist.nn import init
 from autodist.nn.configured import Configured
-from autodist.nn.functional.softmaxes import dim_or_axis
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.module import Module
 from autodist.nn.parameter import Parameter
 from autodist.ops.hints import DTypeLike, TensorLike
@@ -251,7 +251,7 @@ class _AlongDim(Configured):
     """An activation along `dim`, by default the last. `axis` is another name for it."""
 
     def __init__(self, axis: int | None = None, *, dim: int | None = None) -> None:
-        self.axis = dim_or_axis(type(self).__name__, dim, axis)
+        self.axis = dim_or_axis(type(self).__name__, dim, axis, -1)
 
     @property
     def dim(self) -> int:
@@ -262,7 +262,7 @@ class _AlongDim(Configured):
         self.axis = value
 
 
-class GELU(Module):
+class GELU(Configured):
     """See `functional.gelu`."""
 
     def __init__(self, approximate: str = "none") -> None:

@@ -21,12 +21,13 @@ def blank_parameter(*shape: int, dtype: DTypeLike | None, device: str | None) ->
 def drawn_parameter(*shape: int, fan_in: int, dtype: Any, device: str | None) -> Parameter:
     """A weight or bias with PyTorch's default values."""
     parameter = blank_parameter(*shape, dtype=dtype, device=device)
-    _redraw(fan_in, parameter)
+    redraw(fan_in, parameter)
     return parameter
 
 
-def _redraw(fan_in: int, *parameters: Tensor | None) -> None:
-    bound = max(fan_in, 1) ** -0.5
+def redraw(fan_in: int, *parameters: Tensor | None) -> None:
+    """Gives weights and biases PyTorch's default values."""
+    bound = fan_in**-0.5 if fan_in else 0.0
     for each in parameters:
         if each is not None:
             init.uniform_(each, -bound, bound)
@@ -50,7 +51,7 @@ class Linear(Module):
 
     def reset_parameters(self) -> None:
         """Draws the parameters again."""
-        _redraw(self.in_features, self.weight, self.bias)
+        redraw(self.in_features, self.weight, self.bias)
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
@@ -79,7 +80,7 @@ class Bilinear(Module):
 
     def reset_parameters(self) -> None:
         """Draws the parameters again."""
-        _redraw(self.in1_features, self.weight, self.bias)
+        redraw(self.in1_features, self.weight, self.bias)
 
     def forward(self, input1: TensorLike, input2: TensorLike) -> Tensor:
         return functional.bilinear(input1, input2, self.weight, self.bias)

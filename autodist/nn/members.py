@@ -57,6 +57,8 @@ class Members:
             )
         if isinstance(value, Buffer):
             self._buffers[name], value = value.persistent, value.data
+        elif isinstance(value, Members):
+            self._buffers.pop(name, None)
         about_to_use(self)
         super().__setattr__(name, value)
         (self._trained.add if isinstance(value, Parameter) else self._trained.discard)(name)

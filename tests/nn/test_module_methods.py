@@ -207,3 +207,16 @@ def test_the_inner_names_that_models_import_are_there():
     assert (_pair(3), _pair([1, 2]), _Loss(None, False).reduction) == ((3, 3), (1, 2), "none")
     assert isinstance(tied()[1], autodist.torch.nn.modules.batchnorm._BatchNorm)
     assert list(tied()[0]._parameters) == ["weight", "bias"]
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_edited_and_empty_layers_behave_as_pytorchs():
+    def observed(nn, zeros):
+        holder, flatten = nn.Module(), nn.Flatten()
+        holder.register_buffer("scale", zeros(2))
+        holder.scale = nn.Linear(0, 2)
+        flatten.start_dim, flatten.end_dim = 0, 1
+        state = {name: x.tolist() for name, x in holder.state_dict().items()}
+        return state, tuple(flatten(zeros((2, 3, 4))).shape), repr(nn.GELU("tanh"))
+
+    assert observed(nn, ad.zeros) == observed(torch.nn, torch.zeros)

@@ -5,6 +5,7 @@ from typing import Any
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.functional.precision import widened
 from autodist.nn.functional.reducing import checked_reduction
 from autodist.ops.array.counting import counted_mean, loss_sum
@@ -14,13 +15,6 @@ from autodist.ops.nn.cross_entropy import row_losses
 from autodist.ops.nn.embedding import embedding
 from autodist.ops.nn.likelihood import nll
 from autodist.ops.rules import checked_axis
-
-
-def class_axis(name: str, axis: int | None, dim: int | None) -> int | None:
-    """The classes' axis, given by either of its names."""
-    if axis is not None and dim is not None:
-        raise TypeError(f"{name}: got both axis and dim, which mean the same; give one.")
-    return dim if axis is None else axis
 
 
 def _checked_classes(name: str, x: Tensor, axis: int | None, target: Tensor | None) -> int:
@@ -102,7 +96,7 @@ def cross_entropy(
     """
     name, x, target, share = "cross_entropy", as_tensor(input), as_tensor(target), label_smoothing
     reduction = checked_reduction(name, reduction, size_average, reduce)
-    axis = class_axis(name, axis, dim)
+    axis = dim_or_axis(name, dim, axis, None)
     if not 0 <= share <= 1:
         raise ValueError(f"{name}: label_smoothing is {share}; it must lie between 0 and 1.")
     soft = target.shape == x.shape and dtypes.is_float(target.dtype)
@@ -141,7 +135,7 @@ def nll_loss(
     """`cross_entropy` for an `input` that holds log-probabilities already."""
     name, target = "nll_loss", as_tensor(target)
     reduction = checked_reduction(name, reduction, size_average, reduce)
-    axis = class_axis(name, axis, dim)
+    axis = dim_or_axis(name, dim, axis, None)
     x = widened(input)
     target = _unbatched(x, target)
     axis = _checked_classes(name, x, axis, target)

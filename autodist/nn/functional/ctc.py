@@ -6,7 +6,7 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.batching import cut_by_batch, cut_like
 from autodist.nn.functional.precision import widened
-from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.nn.functional.reducing import apply_reduction, checked_reduction
 from autodist.ops.hints import TensorLike
 
 _NEVER = -1e30
@@ -53,7 +53,7 @@ def ctc_loss(
     losses = ops.where(valid, losses, math.nan)
     if reduction == "mean":
         losses = losses / ops.astype(ops.clip(lengths, 1), x.dtype)
-    return reduced(losses if batched else ops.reshape(losses, ()), reduction)
+    return apply_reduction(losses if batched else ops.reshape(losses, ()), reduction)
 
 
 def _for_each_sequence(lengths: TensorLike, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.nn.functional.classification import cross_entropy, target_weights
-from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.nn.functional.reducing import apply_reduction, checked_reduction
 from autodist.ops.array.counting import counted_mean
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.linalg.contraction import linear
@@ -95,7 +95,7 @@ def linear_cross_entropy(
     chunks = zip(ops.split(x, bounds), ops.split(target, bounds))
     losses = ops.concat([recompute(head, part, matrix, bias, ids, "none") for part, ids in chunks])
     if checked_reduction(name, reduction) != "mean" or dtypes.is_float(target.dtype):
-        return reduced(losses, reduction)
+        return apply_reduction(losses, reduction)
     if weight is None:
         return counted_mean(ops.sum(losses), target != ignored)
     weight = ops.astype(weight, losses.dtype, copy=False)

@@ -7,7 +7,7 @@ from itertools import dropwhile
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.precision import widened
-from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.nn.functional.reducing import apply_reduction, checked_reduction
 from autodist.ops.array.counting import counted_mean
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn import losses as fused
@@ -47,12 +47,12 @@ def _pair(
 def _weighted(name: str, losses: Tensor, weight: TensorLike | None, reduction: str) -> Tensor:
     """With `weight`, the mean divides by the weights' sum."""
     if weight is None:
-        return reduced(losses, reduction)
+        return apply_reduction(losses, reduction)
     if (weight := widened(weight)).shape != losses.shape:
         raise ValueError(f"{name}: weight has shape {weight.shape}; give {losses.shape}.")
     if reduction == "mean":
         return counted_mean(ops.sum(losses * weight), weight)
-    return reduced(losses * weight, reduction)
+    return apply_reduction(losses * weight, reduction)
 
 
 def mse_loss(
@@ -102,7 +102,7 @@ def huber_loss(
     """Half the squared difference up to `delta`, and linear beyond."""
     x, y = _pair("huber_loss", input, target)
     losses = _weighted("huber_loss", _huber("huber_loss", x, y, delta), weight, "none")
-    return reduced(losses, checked_reduction("huber_loss", reduction))
+    return apply_reduction(losses, checked_reduction("huber_loss", reduction))
 
 
 def smooth_l1_loss(
@@ -118,7 +118,7 @@ def smooth_l1_loss(
     reduction = checked_reduction(name, reduction, size_average, reduce)
     x, y = _pair(name, input, target)
     losses = _huber(name, x, y, beta) if beta else abs(x - y)
-    return reduced(losses if beta in (0, 1) else losses / beta, reduction)
+    return apply_reduction(losses if beta in (0, 1) else losses / beta, reduction)
 
 
 def binary_cross_entropy(
@@ -133,7 +133,7 @@ def binary_cross_entropy(
     reduction = checked_reduction("binary_cross_entropy", reduction, size_average, reduce)
     p, y = _pair("binary_cross_entropy", input, target, exact=True)
     losses = fused.probability_loss(p, y)
-    return reduced(losses if weight is None else losses * as_tensor(weight), reduction)
+    return apply_reduction(losses if weight is None else losses * as_tensor(weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -153,7 +153,7 @@ def binary_cross_entropy_with_logits(
         losses = fused.logit_loss(x, y)
     else:
         losses = ops.multiply(y, pos_weight) * ops.logaddexp(-x, 0) + (1 - y) * ops.logaddexp(x, 0)
-    return reduced(losses if weight is None else losses * as_tensor(weight), reduction)
+    return apply_reduction(losses if weight is None else losses * as_tensor(weight), reduction)
 
 
 def kl_div(
@@ -173,7 +173,7 @@ def kl_div(
     losses = ops.exp(y) * (y - x) if log_target else y * (ops.log(ops.where(y == 0, 1, y)) - x)
     if reduction == "batchmean":
         return ops.sum(losses) / (*as_tensor(input).shape, 1)[0]
-    return reduced(losses, reduction)
+    return apply_reduction(losses, reduction)
 
 
 def poisson_nll_loss(
@@ -197,7 +197,7 @@ def poisson_nll_loss(
         count = ops.where(y <= 1, 1, y)
         stirling = count * ops.log(count) - count + 0.5 * ops.log(2 * math.pi * count)
         losses = losses + ops.where(y <= 1, 0, stirling)
-    return reduced(losses, reduction)
+    return apply_reduction(losses, reduction)
 
 
 def gaussian_nll_loss(
@@ -229,4 +229,4 @@ def gaussian_nll_loss(
     var = ops.where(fixed < 0, math.nan, ops.clip(fixed, eps)) + (var - fixed)
     losses = 0.5 * (ops.log(var) + ops.square(x - y) / var)
     losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
-    return reduced(losses, checked_reduction(name, reduction))
+    return apply_reduction(losses, checked_reduction(name, reduction))

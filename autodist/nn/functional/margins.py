@@ -8,7 +8,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.functional.classification import class_weights
 from autodist.nn.functional.distances import pairwise_distance
 from autodist.nn.functional.precision import widened
-from autodist.nn.functional.reducing import checked_reduction, reduced
+from autodist.nn.functional.reducing import apply_reduction, checked_reduction
 from autodist.ops.hints import TensorLike
 
 __all__ = [
@@ -49,7 +49,7 @@ def margin_ranking_loss(
     """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
     reduction = checked_reduction("margin_ranking_loss", reduction, size_average, reduce)
     first, second, sign = _alike("margin_ranking_loss", input1, input2, target)
-    return reduced(_hinge(margin - sign * (first - second)), reduction)
+    return apply_reduction(_hinge(margin - sign * (first - second)), reduction)
 
 
 def hinge_embedding_loss(
@@ -64,7 +64,7 @@ def hinge_embedding_loss(
     reduction = checked_reduction("hinge_embedding_loss", reduction, size_average, reduce)
     x, sign = widened(input), as_tensor(target)
     losses = ops.where(sign == 1, 0, _hinge(margin - x)) + ops.where(sign == -1, 0, x)
-    return reduced(losses, reduction)
+    return apply_reduction(losses, reduction)
 
 
 def cosine_embedding_loss(
@@ -88,7 +88,7 @@ def cosine_embedding_loss(
     squares = (ops.sum(x * x, -1) + 1e-12) * (ops.sum(y * y, -1) + 1e-12)
     cos = ops.sum(x * y, -1) / ops.sqrt(squares)
     losses = ops.where(sign == 1, 1 - cos, ops.where(sign == -1, _hinge(cos - margin), 0))
-    return reduced(losses, reduction)
+    return apply_reduction(losses, reduction)
 
 
 def triplet_margin_with_distance_loss(
@@ -113,7 +113,7 @@ def triplet_margin_with_distance_loss(
     if swap:
         far = ops.minimum(far, distance(positive, negative))
     losses = _hinge(margin + distance(anchor, positive) - far)
-    return reduced(losses, checked_reduction(name, reduction))
+    return apply_reduction(losses, checked_reduction(name, reduction))
 
 
 def triplet_margin_loss(
@@ -151,7 +151,7 @@ def soft_margin_loss(
     reduction = checked_reduction("soft_margin_loss", reduction, size_average, reduce)
     x = widened(input)
     sign = ops.broadcast_to(widened(target), x.shape)
-    return reduced(ops.logaddexp(-sign * x, 0), reduction)
+    return apply_reduction(ops.logaddexp(-sign * x, 0), reduction)
 
 
 def multilabel_soft_margin_loss(
@@ -167,7 +167,7 @@ def multilabel_soft_margin_loss(
     x, y = widened(input), widened(target)
     losses = y * ops.logaddexp(-x, 0) + (1 - y) * ops.logaddexp(x, 0)
     losses = losses if weight is None else losses * as_tensor(weight)
-    return reduced(ops.mean(losses, -1), reduction)
+    return apply_reduction(ops.mean(losses, -1), reduction)
 
 
 def _as_rows(name: str, input: TensorLike) -> Tensor:
@@ -202,7 +202,7 @@ def multi_margin_loss(
     losses = ops.mean(ops.where(right | (shortfall <= 0), 0, shortfall) ** p, 1)
     if (weight := class_weights(name, weight, x)) is not None:
         losses = losses * ops.take(weight, ids)
-    return reduced(losses if target.ndim else ops.reshape(losses, ()), reduction)
+    return apply_reduction(losses if target.ndim else ops.reshape(losses, ()), reduction)
 
 
 def multilabel_margin_loss(
@@ -225,4 +225,4 @@ def multilabel_margin_loss(
     right = ops.any(ops.one_hot(ids, x.shape[1], dtype=bool) & listed, 1, keepdims=True)
     shortfall = 1 - ops.expand_dims(ops.take_along_axis(x, ids), 2) + ops.expand_dims(x, 1)
     terms = ops.where(right | ~listed | (shortfall <= 0), 0, shortfall)
-    return reduced(ops.reshape(ops.sum(terms, (1, 2)) / x.shape[1], shape[:-1]), reduction)
+    return apply_reduction(ops.reshape(ops.sum(terms, (1, 2)) / x.shape[1], shape[:-1]), reduction)

@@ -25,7 +25,7 @@ def checked_reduction(
     return reduction
 
 
-def reduced(losses: Tensor, reduction: str) -> Tensor:
+def apply_reduction(losses: Tensor, reduction: str) -> Tensor:
     """The losses themselves, their sum, or their mean over the global count."""
     if reduction == "none":
         return losses

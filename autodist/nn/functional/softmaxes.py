@@ -6,20 +6,11 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.nn.functional.activations import sigmoid
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.functional.precision import rounded_once, widened
 from autodist.ops.array.creation import place_of
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.rules import checked_axis, floating
-
-
-def dim_or_axis(name: str, dim: int | None, axis: int | None, default: int = -1) -> int:
-    """Whichever of the two spellings was given."""
-    if dim is not None and axis is not None:
-        raise TypeError(
-            f"{name}: got both dim={dim} and axis={axis}; they mean the same, give one."
-        )
-    given = axis if dim is None else dim
-    return default if given is None else given
 
 
 def _along(
@@ -40,7 +31,7 @@ def softmax(
     dim: int | None = None,
 ) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `dim`, by default the last. `dtype` casts `x` first."""
-    return _along(ops.softmax, input, dim_or_axis("softmax", dim, axis), dtype)
+    return _along(ops.softmax, input, dim_or_axis("softmax", dim, axis, -1), dtype)
 
 
 def log_softmax(
@@ -52,7 +43,7 @@ def log_softmax(
     dim: int | None = None,
 ) -> Tensor:
     """The logarithm of `softmax`, computed without overflow."""
-    return _along(ops.log_softmax, input, dim_or_axis("log_softmax", dim, axis), dtype)
+    return _along(ops.log_softmax, input, dim_or_axis("log_softmax", dim, axis, -1), dtype)
 
 
 def softmin(
@@ -64,7 +55,7 @@ def softmin(
     dim: int | None = None,
 ) -> Tensor:
     """`softmax(-x)`."""
-    return _along(ops.softmax, -as_tensor(input), dim_or_axis("softmin", dim, axis), dtype)
+    return _along(ops.softmax, -as_tensor(input), dim_or_axis("softmin", dim, axis, -1), dtype)
 
 
 def gumbel_softmax(
@@ -82,7 +73,7 @@ def gumbel_softmax(
     """
     logits = as_tensor(logits)
     x = widened(logits)
-    dim = checked_axis("gumbel_softmax", dim_or_axis("gumbel_softmax", dim, axis), x.shape)
+    dim = checked_axis("gumbel_softmax", dim_or_axis("gumbel_softmax", dim, axis, -1), x.shape)
     tiny = 2.0**-53 if x.dtype == dtypes.float64 else 2.0**-24
     draws = ops.maximum(ops.rand(x.shape, x.dtype, **place_of(x, {})), tiny)
     sample = ops.softmax((x - ops.log(-ops.log(draws))) / tau, dim)
@@ -96,7 +87,7 @@ def gumbel_softmax(
 @rounded_once
 def glu(input: Tensor, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """The first half along `dim`, by default the last, times the sigmoid of the second."""
-    dim = dim_or_axis("glu", dim, axis)
+    dim = dim_or_axis("glu", dim, axis, -1)
     if input.shape[checked_axis("glu", dim, input.shape)] % 2:
         raise ValueError(f"glu: dim {dim} of shape {input.shape} is odd; it must be even.")
     values, gates = ops.split(input, 2, axis=dim)

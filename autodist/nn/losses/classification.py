@@ -5,7 +5,7 @@ import math
 from autodist import ops
 from autodist.core.tensor import Tensor
 from autodist.nn import functional as F
-from autodist.nn.functional.classification import class_axis
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.functional.fused_head import LinearCrossEntropyOptions
 from autodist.nn.layers import Linear
 from autodist.nn.losses.base import _Loss
@@ -32,7 +32,7 @@ class CrossEntropyLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
-        self.axis = class_axis("CrossEntropyLoss", axis, dim)
+        self.axis = dim_or_axis("CrossEntropyLoss", dim, axis, None)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return F.cross_entropy(
@@ -65,7 +65,7 @@ class NLLLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self._keep("weight", weight)
         self.ignore_index = ignore_index
-        self.axis = class_axis("NLLLoss", axis, dim)
+        self.axis = dim_or_axis("NLLLoss", dim, axis, None)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return F.nll_loss(

@@ -5,8 +5,8 @@ from typing import Any
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
-from autodist.nn import functional, init
-from autodist.nn.layers import blank_parameter
+from autodist.nn import functional
+from autodist.nn.layers import blank_parameter, redraw
 from autodist.nn.module import Module
 from autodist.nn.recurrent.steps import State, beside, first_state, simple_mode, step
 from autodist.ops.hints import DTypeLike, TensorLike
@@ -33,9 +33,7 @@ class RNNCellBase(Module):
 
     def reset_parameters(self) -> None:
         """Draws the parameters again."""
-        bound = max(self.hidden_size, 1) ** -0.5
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        redraw(self.hidden_size, *self.parameters())
 
     def _step(self, mode: str, input: TensorLike, hx: Any) -> State:
         name, x = type(self).__name__, as_tensor(input)

@@ -5,9 +5,9 @@ from typing import Any
 
 from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
-from autodist.nn import functional, init
+from autodist.nn import functional
 from autodist.nn.functional.batching import cut_by_batch
-from autodist.nn.layers import blank_parameter
+from autodist.nn.layers import blank_parameter, redraw
 from autodist.nn.module import Module
 from autodist.nn.recurrent.steps import State, beside, first_state, simple_mode, step
 from autodist.nn.utils.rnn import PackedSequence, packed_like, padded_with_mask
@@ -68,8 +68,7 @@ class RNNBase(Module):
 
     def reset_parameters(self) -> None:
         """Draws the parameters again."""
-        for parameter in self.parameters():
-            init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        redraw(self.hidden_size, *self.parameters())
 
     def flatten_parameters(self) -> None:
         """Does nothing: no kernel here needs the weights in one buffer."""

@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
-from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout.split import Shape
 from autodist.nn import functional as F
-from autodist.nn import init
 from autodist.nn.functional.convolution import (
     convolve,
     convolve_transposed,
     padding_pairs,
     transposed_length,
 )
+from autodist.nn.layers import blank_parameter, redraw
 from autodist.nn.module import Module
-from autodist.nn.parameter import Parameter
 from autodist.ops.hints import DTypeLike, TensorLike
 from autodist.ops.nn.windows import Size, per_dim
-from autodist.spellings.options import device_name
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -59,17 +57,14 @@ class _Convolution(Module):
         outer, inner = (
             (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         )
-        shape, device = (outer, inner // groups, *self.kernel_size), device_name(device)
-        self.weight = Parameter(ops.zeros(shape, dtype, device=device))
-        self.bias = Parameter(ops.zeros(out_channels, dtype, device=device)) if bias else None
+        blank = partial(blank_parameter, dtype=dtype, device=device)
+        self.weight = blank(outer, inner // groups, *self.kernel_size)
+        self.bias = blank(out_channels) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws the weight and bias from PyTorch's default distribution."""
-        bound = max(math.prod(self.weight.shape[1:]), 1) ** -0.5
-        init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            init.uniform_(self.bias, -bound, bound)
+        redraw(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
     def extra_repr(self) -> str:
         mode = "" if self.padding_mode == "zeros" else f", padding_mode={self.padding_mode!r}"

@@ -7,8 +7,8 @@ from autodist import ops
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn import functional as F
 from autodist.nn.configured import Configured
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.functional.interpolation import Scale
-from autodist.nn.functional.softmaxes import dim_or_axis
 from autodist.ops.hints import TensorLike
 from autodist.ops.nn.windows import Size
 from autodist.ops.rules import checked_axis, checked_shape
@@ -137,9 +137,17 @@ class Flatten(Configured):
     def start_dim(self) -> int:
         return self.start_axis
 
+    @start_dim.setter
+    def start_dim(self, value: int) -> None:
+        self.start_axis = value
+
     @property
     def end_dim(self) -> int:
         return self.end_axis
+
+    @end_dim.setter
+    def end_dim(self, value: int) -> None:
+        self.end_axis = value
 
     def forward(self, input: TensorLike) -> Tensor:
         shape = as_tensor(input).shape or (1,)
