@@ -43,6 +43,7 @@ struct bfloat16 {
 };
 
 using u8 = unsigned char;
+using i32 = int;
 using float32 = float;
 using float64 = double;
 
@@ -165,11 +166,23 @@ AD_INLINE A row_exp_sum(const T* x, i64 width, A top) {
   return block_sum(total);
 }
 
+// Whether this block is the last of the `blocks` that share a ticket, which then returns to 0. What
+// the others wrote before their calls is then in memory, where a volatile read finds it.
+AD_INLINE bool ends_last(u32* ticket, u32 blocks) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) is_last = atomicInc(ticket, blocks - 1) == blocks - 1;
+  __syncthreads();
+  if (is_last) __threadfence();
+  return is_last;
+}
+
 // Sums `term(row, column)`, a quad, down the rows, in one launch and in an order that the shapes fix.
 //
 // The columns are cut into strips of `across` quads, and the rows into `parts`. A block of 256 threads
 // takes one part of one strip, and leaves its sums in `partial`. The last block of a strip to end,
-// whichever that is, adds up the parts. `tickets` count the blocks that have ended, and return to 0.
+// whichever that is, adds up the parts.
 struct Columns {
   i64 rows, width;
   u32 across, parts;
@@ -200,18 +213,12 @@ struct Columns {
 
   template <class S, class Term>
   AD_INLINE void sum(S* out, A* partial, u32* tickets, Term term) const {
-    __shared__ bool is_last;
     const u32 strip = blockIdx.x / parts, part = blockIdx.x % parts;
     const bool stores = threadIdx.x < across && column() < width;
     Quad total = block_total(rows * part / parts, rows * (part + 1) / parts, term);
     if (parts > 1) {
       if (stores) store(partial + part * width, column(), width, total);
-      __threadfence();
-      __syncthreads();
-      if (threadIdx.x == 0) is_last = atomicInc(tickets + strip, parts - 1) == parts - 1;
-      __syncthreads();
-      if (!is_last) return;
-      __threadfence();
+      if (!ends_last(tickets + strip, parts)) return;
       const volatile A* const others = partial;  // past this multiprocessor's cache
       total = block_total(0, parts, [&](i64 row, i64 at) {
         Quad x = {};

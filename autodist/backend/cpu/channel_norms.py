@@ -1,40 +1,15 @@
 """Batch, instance and group norms. `ops/nn/channel_norms.py` explains the operands."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from autodist.backend.base import Frame, Kernel
 from autodist.backend.cpu.kernels import native
+from autodist.backend.geometry import channels_of, elements_of_a_statistic
 from autodist.layout.dtypes import DType
 from autodist.layout.split import box_shape
-
-
-class _Planes(NamedTuple):
-    """An input as the kernels see it. A norm of each sample counts every sample's channels."""
-
-    batch: int
-    channels: int
-    parameters: int
-
-
-def _planes(frame: Frame, pooled: bool, members: int | None) -> _Planes | None:
-    shape = box_shape(frame.input_boxes[0])
-    parameters = math.prod(shape[1 : 2 if members else 3])
-    if 0 in shape:
-        return None
-    if pooled:
-        return _Planes(shape[0], parameters, parameters)
-    return _Planes(1, shape[0] * parameters, parameters)
-
-
-def _count(frame: Frame, pooled: bool, members: int | None) -> int:
-    """How many elements, over all ranks, have one statistic."""
-    batch, _, *rest = frame.input_shapes[0]
-    return math.prod(rest) * (members or 1) * (batch if pooled else 1)
 
 
 def _cast(dtype: DType, *vectors: ndarray | None) -> list[ndarray | None]:
@@ -42,7 +17,10 @@ def _cast(dtype: DType, *vectors: ndarray | None) -> list[ndarray | None]:
 
 
 def _moments(dtype: DType, frame: Frame, pooled: bool, members: int | None) -> Kernel | None:
-    planes, count = _planes(frame, pooled, members), _count(frame, pooled, members)
+    planes, count = (
+        channels_of(frame, pooled, members),
+        elements_of_a_statistic(frame, pooled, members),
+    )
     if planes is None:
         return None
 
@@ -57,7 +35,7 @@ def _moments(dtype: DType, frame: Frame, pooled: bool, members: int | None) -> K
 def _norm(
     dtype: DType, frame: Frame, pooled: bool, members: int | None, own: bool
 ) -> Kernel | None:
-    if (planes := _planes(frame, pooled, members)) is None:
+    if (planes := channels_of(frame, pooled, members)) is None:
         return None
 
     def kernel(x: ndarray, *operands: ndarray | None) -> ndarray:
@@ -71,10 +49,10 @@ def _norm(
 def _sums(
     dtype: DType, frame: Frame, pooled: bool, members: int | None, own: bool
 ) -> Kernel | None:
-    if (planes := _planes(frame, pooled, members)) is None:
+    if (planes := channels_of(frame, pooled, members)) is None:
         return None
     shapes = list(map(box_shape, frame.output_boxes))
-    sizes = planes.batch, planes.channels, _count(frame, pooled, members)
+    sizes = planes.batch, planes.channels, elements_of_a_statistic(frame, pooled, members)
 
     def kernel(g: ndarray, x: ndarray, *operands: ndarray | None) -> Sequence[ndarray]:
         *vectors, eps = operands
@@ -88,7 +66,7 @@ def _sums(
 def _grad(
     dtype: DType, frame: Frame, pooled: bool, members: int | None, own: bool
 ) -> Kernel | None:
-    if (planes := _planes(frame, pooled, members)) is None:
+    if (planes := channels_of(frame, pooled, members)) is None:
         return None
 
     def kernel(g: ndarray, x: ndarray, *operands: ndarray | None) -> ndarray:

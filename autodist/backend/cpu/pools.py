@@ -1,6 +1,5 @@
 """Pools over up to three dims. `ops/nn/windows.py` explains `sweeps`."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,35 +8,20 @@ from numpy import ndarray
 
 from autodist.backend.base import Frame, Kernel
 from autodist.backend.cpu.kernels import native
-from autodist.layout.dtypes import DType, int64
-from autodist.layout.split import Box, box_shape
-
-Sweeps = tuple[tuple[int, ...], ...]
-
-
-def _table(sweeps: Sweeps, windows: Box, rows: Box) -> ndarray | None:
-    """The fields of three `Sweep`s of kernels/cpu/pools.cpp, if they can describe this part."""
-    count = len(sweeps)
-    if count > 3 or 0 in box_shape(windows) + box_shape(rows):
-        return None
-    table = [(1, 1, 1, 0, 1, 1)] * (3 - count)
-    for sweep, stops, own in zip(sweeps, windows[-count:], rows[-count:]):
-        _, size, stride, dilation, before, _ = sweep
-        offset = stops.start * stride - before - own.start
-        table.append((size, stride, dilation, offset, len(own), len(stops)))
-    return np.array(table, int64)
+from autodist.backend.geometry import Sweeps, sweep_table, tap_dtype
+from autodist.layout.dtypes import DType
 
 
 def _pool(pool: Kernel, dtype: DType, frame: Frame, sweeps: Sweeps) -> Kernel | None:
-    table = _table(sweeps, frame.output_boxes[0], frame.input_boxes[0])
+    table = sweep_table(sweeps, frame.output_boxes[0], frame.input_boxes[0])
     return None if table is None else lambda x: pool(np.empty(frame.shape, dtype), x, table)
 
 
 def _argmax(dtype: DType, frame: Frame, sweeps: Sweeps) -> Kernel | None:
-    if (table := _table(sweeps, frame.output_boxes[0], frame.input_boxes[0])) is None:
+    if (table := sweep_table(sweeps, frame.output_boxes[0], frame.input_boxes[0])) is None:
         return None
-    few = math.prod(table[:, 0]) < 256
-    pool, stored = (native.window_argmax_1, np.uint8) if few else (native.window_argmax_4, np.int32)
+    stored = tap_dtype(sweeps)
+    pool = native.window_argmax_1 if stored == np.uint8 else native.window_argmax_4
 
     def kernel(x: ndarray) -> Sequence[ndarray]:
         taps = np.empty(frame.shape, stored)
@@ -47,13 +31,13 @@ def _argmax(dtype: DType, frame: Frame, sweeps: Sweeps) -> Kernel | None:
 
 
 def _spread(dtype: DType, frame: Frame, sweeps: Sweeps) -> Kernel | None:
-    if (table := _table(sweeps, frame.input_boxes[0], frame.output_boxes[0])) is None:
+    if (table := sweep_table(sweeps, frame.input_boxes[0], frame.output_boxes[0])) is None:
         return None
     return lambda values: native.window_spread(np.empty(frame.shape, dtype), values, table)
 
 
 def _put_at_taps(dtype: DType, frame: Frame, sweeps: Sweeps) -> Kernel | None:
-    if (table := _table(sweeps, frame.input_boxes[0], frame.output_boxes[0])) is None:
+    if (table := sweep_table(sweeps, frame.input_boxes[0], frame.output_boxes[0])) is None:
         return None
 
     def kernel(values: ndarray, taps: ndarray) -> ndarray:

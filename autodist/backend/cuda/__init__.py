@@ -3,7 +3,7 @@
 from functools import partial
 
 from autodist.backend.base import Call, Kernel
-from autodist.backend.cuda import kernels, products
+from autodist.backend.cuda import channel_norms, kernels, pools, products
 from autodist.backend.cuda.cudnn.attention import Attention
 from autodist.backend.cuda.cudnn.convolution import convolution
 from autodist.backend.cuda.cudnn.library import Cudnn
@@ -13,7 +13,7 @@ from autodist.backend.cuda.namespace import Namespace
 from autodist.layout.dtypes import DType, is_float
 
 _KERNELS = kernels.KERNELS | products.KERNELS
-_MAKERS = kernels.MAKERS | products.MAKERS
+_MAKERS = channel_norms.MAKERS | kernels.MAKERS | pools.MAKERS | products.MAKERS
 
 
 class CudaBackend(Gpu):

@@ -43,7 +43,7 @@ class Gpu(Backend):
         self.grouped = GroupedProducts(cupy, self.blas)
         self.casts_ahead = CastsAhead(cupy.empty)
         self.tickets = cupy.zeros(TICKETS, np.uint32)
-        """For `Columns` in kernels/cuda/device.cuh."""
+        """For `ends_last` in kernels/cuda/device.cuh."""
         self.constant = lru_cache(maxsize=256)(lambda make, *key: self.from_host(make(*key)))
         """`make(*key)`, a host array, kept on the device."""
         self._fault = cupy.zeros(3, np.uint64)

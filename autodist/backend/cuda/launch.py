@@ -19,10 +19,13 @@ TABLE_WORDS = 384
 _FIXED_TYPES: dict[str, Any] = {
     "bool": bool,
     "u8": "uint8",
+    "i32": "int32",
     "u32": "uint32",
     "u64": "uint64",
     "i64": "int64",
 }
+_STRUCTS = ("Planes", "Rows", "Windows")
+"""Their callers make them with `by_value`."""
 
 
 @cache
@@ -88,6 +91,8 @@ def _converter(kernel: str, parameter: str, dtype: DType) -> Callable[[Any], Any
     kind = parameter.removeprefix("const ").split()[0]
     if kind == "Table":
         return _table
+    if kind in _STRUCTS:
+        return np.asarray
     element = np.dtype({**_FIXED_TYPES, "T": dtype, "A": accumulator(dtype)}[kind.rstrip("*")])
     if "*" in kind:
         return partial(_pointer, f"{kernel}({parameter})", element)

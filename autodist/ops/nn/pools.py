@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodist.backend.base import Array, Frame
+from autodist.backend.geometry import tap_count, tap_dtype
 from autodist.backend.indices import refuse_indices
 from autodist.core.dispatch import Op
 from autodist.core.op import ADDITIVE, Draw, Sample
@@ -17,8 +18,9 @@ from autodist.layout.dtypes import DType
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import arange
 from autodist.ops.array.elementwise import where
-from autodist.ops.array.lookup import along, gather
-from autodist.ops.array.reduction import sum_over
+from autodist.ops.array.lookup import gather
+from autodist.ops.array.positions import along
+from autodist.ops.array.reduction_ops import sum_over
 from autodist.ops.array.shape import expand_dims, reshape
 from autodist.ops.nn.windows import (
     SAMPLE_SWEEPS,
@@ -31,11 +33,6 @@ from autodist.ops.nn.windows import (
 )
 from autodist.ops.rules import ORDERED
 from autodist.plan.signature import Signature
-
-
-def tap_count(sweeps: Sweeps) -> int:
-    """How many elements a window has."""
-    return math.prod(Sweep(*each).size for each in sweeps)
 
 
 def _pool_rule(x: Spec, *pooled: Spec, sweeps: Sweeps) -> Signature:
@@ -117,7 +114,7 @@ window_max = Op(
 
 
 def _tap_dtypes(dtype: DType, sweeps: Sweeps) -> Sequence[DType]:
-    return dtype, np.dtype("uint8" if tap_count(sweeps) < 256 else "int32")
+    return dtype, tap_dtype(sweeps)
 
 
 def _first_tap_kernel(xp: Any, x: Array, peaks: Array, sweeps: Sweeps, frame: Frame) -> Array:
@@ -144,7 +141,7 @@ def _argmax_rule(x: Spec, sweeps: Sweeps) -> Signature:
 
 
 def _argmax_kernel(xp: Any, x: Array, sweeps: Sweeps, frame: Frame) -> tuple[Array, Array]:
-    peaks, stored = _max_kernel(xp, x, sweeps, frame), _tap_dtypes(x.dtype, sweeps)[1]
+    peaks, stored = _max_kernel(xp, x, sweeps, frame), tap_dtype(sweeps)
     return peaks, _first_tap_kernel(xp, x, peaks, sweeps, frame._replace(dtype=stored))
 
 
