@@ -11,6 +11,8 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from autodist import nn
 from autodist.bridge.crossing import as_theirs, call_ours, call_theirs, twin_of
@@ -34,6 +36,20 @@ class Converted(nn.Module):
     def training(self, mode: bool) -> None:
         about_to_use(self._twin)
         vars(self._twin)["training"] = mode
+
+    @property
+    def _mixes_rows(self) -> bool:
+        twin, layers = self._twin, torch.nn.modules
+        if isinstance(twin, layers.batchnorm._BatchNorm):
+            return twin.training or twin.running_mean is None
+        if isinstance(twin, layers.instancenorm._InstanceNorm):
+            return twin.training and twin.track_running_stats
+        if isinstance(twin, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            return twin.scale_grad_by_freq
+        parts = twin, *twin._forward_pre_hooks.values()
+        return twin.training and any(
+            isinstance(each, SpectralNorm | _SpectralNorm) for each in parts
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(self._twin).__call__ is torch.nn.Module.__call__:

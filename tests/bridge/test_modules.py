@@ -379,3 +379,26 @@ def test_pytorch_is_imported_only_when_needed_and_our_methods_keep_their_meaning
         ad.from_torch(torch.nn.Linear(2, 2))(ad.ones((3, 2))).max(1).sum().backward()
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(2),
+        lambda: nn.InstanceNorm1d(2, track_running_stats=True),
+        lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
+    ],
+)
+def test_a_pipeline_gives_the_whole_batch_to_layers_that_need_it(make):
+    torch.manual_seed(0)
+    stages, (x, y) = [nn.Linear(3, 3), make()], torch.randn(2, 6, 2, 3)
+    whole = copy.deepcopy(nn.Sequential(*stages))
+    expected = F.mse_loss(whole(x), y).item()
+    converted = [ad.from_torch(stage) for stage in stages]
+    meshes = [ad.init_mesh(dp=1)] * 2
+    pipeline = ad.parallel.Pipeline(converted, meshes, ad.nn.functional.mse_loss, microbatches=3)
+    with pytest.warns(UserWarning, match="needs the whole batch"):
+        assert pipeline.step(x.numpy(), y.numpy()).item() == pytest.approx(expected, 1e-5)
+    for mine, theirs in zip(converted[1].buffers(), whole[1].buffers(), strict=True):
+        np.testing.assert_allclose(mine.numpy(), theirs, 1e-5, 1e-7)
