@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from autodist.core.tensor import Tensor, in_agreed_order
-from autodist.optim import Optimizer
+from autodist.optim.optimizer import Optimizer, params_of
 from autodist.optim.snapshots import renumbered
 
 Order: TypeAlias = list[list[int]]
@@ -20,7 +20,7 @@ def optimizer_of(state_dict: Any) -> Optimizer | None:
 
 
 def order_of(optimizer: Optimizer) -> Order:
-    places = {each: place for place, each in enumerate(in_agreed_order(optimizer._params))}
+    places = {each: place for place, each in enumerate(in_agreed_order(params_of(optimizer)))}
     return [[places[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
@@ -29,7 +29,7 @@ def as_ordered(
 ) -> tuple[Mapping[str, Any], list[Tensor]]:
     """The state dict and the parameters as a rank with `order` lists them, if its groups are
     these."""
-    own, params = order_of(optimizer), optimizer._params
+    own, params = order_of(optimizer), params_of(optimizer)
     if order is None or list(map(sorted, order)) != list(map(sorted, own)):
         return state_dict, params
     numbers = {place: number for number, place in enumerate(p for group in own for p in group)}

@@ -12,7 +12,7 @@ from autodist.ops import to_tensor
 from autodist.ops.array.views import overwrite
 from autodist.optim.deciding import all_finite, deciders
 from autodist.optim.layouts import reduced_gradients
-from autodist.optim.optimizer import Optimizer
+from autodist.optim.optimizer import Optimizer, params_of
 from autodist.optim.stepper import Stepper, has_master
 
 T = TypeVar("T")
@@ -179,7 +179,7 @@ class GradScaler:
     @no_grad()
     def _checked(self, optimizer: Optimizer) -> dict[Tensor, Tensor]:
         """The reduced gradients, once it is noted whether they can be unscaled to finite ones."""
-        params = _params(optimizer)
+        params = params_of(optimizer)
         grads = reduced_gradients(params)
         is_finite = all_finite("GradScaler", deciders(params), grads.values())
         self._finite[optimizer] = is_finite and self._inverse <= _LARGEST
@@ -205,10 +205,6 @@ def _positive(name: str, scale: float) -> float:
     if not 0 < scale <= _LARGEST:
         raise ValueError(f"GradScaler: {name} is {scale}; it must be positive, and fit float32.")
     return scale
-
-
-def _params(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _in_float16(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:

@@ -14,7 +14,7 @@ from autodist.ops.distributed.placing import clone, laid_as
 from autodist.optim.deciding import Space, Vector, deciders
 from autodist.optim.layouts import reduced_gradients, set_weights, step_spec
 from autodist.optim.line_search import Trial, strong_wolfe
-from autodist.optim.optimizer import Group, Params
+from autodist.optim.optimizer import Group, Params, params_of
 from autodist.optim.stepper import MASTER, Stepper, has_master, master_of, moved, widened
 from autodist.spellings.modes import enable_grad
 
@@ -104,7 +104,7 @@ class LBFGS(Stepper):
         numbers = state_dict["param_groups"][0]["params"]
         flat = state_dict["state"].get(numbers[0], {})
         if "step" not in flat and "n_iter" in flat:
-            entries = _split(flat, self._params) if flat["n_iter"] else []
+            entries = _split(flat, params_of(self)) if flat["n_iter"] else []
             return {**state_dict, "state": dict(zip(numbers, entries))}
         return super()._in_own_order(state_dict)
 

@@ -66,7 +66,7 @@ class Optimizer:
                     f"{name}: only leaf tensors can be optimized; make one with nn.Parameter or "
                     "shard_tensor, since the result of an op or of reshard is not a leaf."
                 )
-        if not set(self._params).isdisjoint(params):
+        if not set(params_of(self)).isdisjoint(params):
             raise ValueError(f"{name}: a parameter is in two groups; list a tied one only once.")
         group = {**self.defaults, **param_group, "params": list(dict.fromkeys(params))}
         if names:
@@ -81,7 +81,7 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears every parameter's `grad`."""
         about_to_use_gradients()
-        for each in self._params:
+        for each in params_of(self):
             leaf = each._as_leaf()
             leaf.grad = None if set_to_none or leaf.grad is None else zeros_like(leaf.grad)
 
@@ -138,10 +138,6 @@ class Optimizer:
         self.state = defaultdict(dict, adopted)
         for group, loaded in zip(self.param_groups, groups):
             group.update(loaded)
-
-    @property
-    def _params(self) -> list[Tensor]:
-        return [each for group in self.param_groups for each in group["params"]]
 
     def _own(self, state_dict: Mapping[str, Any]) -> Snapshot:
         snapshot = Snapshot(state_dict)
@@ -208,7 +204,7 @@ class Optimizer:
             return _map_entry(place, entry)
 
         entries = saved["state"]
-        return {n: to_fill(p, entries[n]) for n, p in enumerate(self._params) if n in entries}
+        return {n: to_fill(p, entries[n]) for n, p in enumerate(params_of(self)) if n in entries}
 
     def _state_spec(self, param: Tensor, shape: Sequence[int], dtype: DType) -> Spec:
         """How a loaded tensor in a parameter's state lies."""
@@ -255,3 +251,8 @@ def _detached(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value._snapshot()._join(None)
     return value
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    """Those of all its groups. No method, since subclasses from PyTorch assign to `_params`."""
+    return [each for group in optimizer.param_groups for each in group["params"]]

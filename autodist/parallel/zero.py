@@ -13,7 +13,7 @@ from autodist.nn import Module, ModuleDict, ModuleList, ParameterDict, Parameter
 from autodist.nn.experts import Experts
 from autodist.nn.parameter import place
 from autodist.ops.hints import DTypeLike
-from autodist.optim import Optimizer
+from autodist.optim.optimizer import Optimizer, params_of
 from autodist.parallel.borrowing import slots_of
 from autodist.parallel.gathering import Unit, _Traffic, is_gathering
 from autodist.parallel.plans import names_matching
@@ -29,7 +29,7 @@ def shard_optimizer(optimizer: O, axis: str | Sequence[str]) -> O:
     Backward then ends in a reduce-scatter, and a step in an all-gather of the new weights. Call
     it once the parameters are placed.
     """
-    _shard_gradients(axis, [each for group in optimizer.param_groups for each in group["params"]])
+    _shard_gradients(axis, params_of(optimizer))
     optimizer._shard = partial(_shard_gradients, axis)
     return optimizer
 

@@ -61,7 +61,10 @@ def test_every_trial_is_pytorchs(options):
     ours = ad.optim.LBFGS([nn.Parameter(w) for w in WEIGHTS], **options)
     assert_same(losses(ad, ours, ad.to_tensor(X), Y, 3), expected)
     for name in ("n_iter", "func_evals"):
-        assert ours.state[ours._params[0]][name] == theirs.state[theirs._params[0]][name]
+        assert (
+            ours.state[ours.param_groups[0]["params"][0]][name]
+            == theirs.state[theirs._params[0]][name]
+        )
 
 
 @pytest.mark.parametrize("options", OPTIONS[:2])

@@ -59,3 +59,19 @@ def test_checkpointing_repeats_layers_and_keeps_the_gradients(apply, repeated):
     apply(model, x).sum().backward()
     np.testing.assert_array_equal(model[0].weight.grad.numpy(), expected.numpy())
     assert len(calls) == 5 + repeated
+
+
+def test_a_subclass_may_keep_its_parameters_as_pytorchs_lbfgs_does():
+    class Halving(ad.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+            self._params = self.param_groups[0]["params"]
+
+        @ad.no_grad()
+        def step(self):
+            for each in self._params:
+                each.mul_(0.5)
+
+    weight = ad.nn.Parameter(ad.ones(2))
+    Halving([weight]).step()
+    assert weight.tolist() == [0.5, 0.5]
