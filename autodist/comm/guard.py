@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import vetoes
 from autodist.comm import reports
 from autodist.comm.header import UNKNOWN, Call, read_header
 from autodist.comm.transport import Transport

@@ -1,9 +1,9 @@
-"""Has all ranks keep the same calls from cuDNN. `backend/cuda/cudnn/vetoes.py` has the rule."""
+"""Has all ranks keep the same calls from cuDNN. `backend/cuda/vetoes.py` has the rule."""
 
 import threading
 from typing import Any
 
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import vetoes
 from autodist.comm.guard import Guard
 
 

@@ -141,7 +141,7 @@ def check(rows: Mapping[str, Row]) -> None:
         if not np.allclose(losses, wanted, DRIFT, 0):
             sys.exit(f"the losses differ: {wanted} for {first}, against {losses} for {name}")
     if "autodist" in rows:
-        from autodist.backend.cuda.cudnn.vetoes import job
+        from autodist.backend.cuda.vetoes import job
 
         if job.vetoed:
             sys.exit(f"cuDNN was not used for {' or '.join(sorted(job.vetoed))}.")

@@ -56,7 +56,7 @@ def multiply(
     settings, layouts = objects[operation], tuple(objects[each] for each in (a, b, c, d))
     assert objects[handle] == "handle" and settings["types"] == (68, 0) and settings[7] == 4
     assert word(algorithm).value == hash(layouts) % 2**63, "an algorithm for other sizes"
-    assert space and room >= word(algorithm + 64).value and not stream
+    assert space and room >= word(algorithm + 64).value and stream == stand_in.stream.ptr
     assert not any(address % 16 for address in (x, y, z, out, settings[8]))
 
     def read(address, layout, flip=False):
@@ -75,6 +75,7 @@ def multiply(
 def multiply_groups(handle, *arguments):
     *head, alphas, a, a_kind, lda, b, b_kind, ldb, betas, c, c_kind, ldc = arguments[:-3]
     groups, group_sizes, compute = arguments[-3:]
+    assert stand_in.device.cublas_stream == stand_in.stream.ptr
     assert handle == 1 and a_kind == b_kind == c_kind
     assert (compute, a_kind) in [(70, 1), (68, 0), (77, 0), (68, 2), (68, 14)]
     scalar, wide = (ctypes.c_double, "float64") if compute == 70 else (ctypes.c_float, "float32")

@@ -31,6 +31,12 @@ def padding(keys, low):
     return real if low is None else np.where(real, 0, low)
 
 
+def swamped_rows(length):
+    """Every third query has only huge masks, whose highest lie among the last keys."""
+    levels = np.where(np.arange(length) < length - 9, -1e38, -1e25)
+    return np.where(np.arange(length)[:, None] % 3, 0, levels)
+
+
 def slopes(heads, length):
     """ALiBi: a bias for each head, which samples share."""
     distance = np.abs(np.arange(length) - np.arange(length)[:, None])
@@ -47,6 +53,11 @@ ATTENTIONS = {  # operands as (batch, length, heads, width)
     "both sides": ([(1, 192, 2, 32)] * 3, {"window": 65}),
     "padded": ([(2, 128, 2, 16)] * 3, {"is_causal": True, "attn_mask": padding(128, None)}),
     "swamped": ([(2, 128, 2, 16)] * 3, {"is_causal": True, "attn_mask": padding(128, -1e38)}),
+    "unevenly swamped": (
+        [(2, 128, 2, 16)] * 3,
+        {"is_causal": True, "attn_mask": padding(128, -(1e30 * 7 ** (np.arange(128) % 5)))},
+    ),
+    "swamped rows": ([(2, 128, 2, 16)] * 3, {"attn_mask": swamped_rows(128)}),
     "biased": ([(2, 64, 2, 16)] * 3, {"attn_mask": slopes(2, 64)}),
 }
 

@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from tests.cuda.stand_in import BFLOAT16, Violation, device, footprint, launched, metered
+from tests.cuda.stand_in import BFLOAT16, Violation, device, footprint, launched, metered, stream
 
 data_type = Enum("data_type", {"FLOAT": "float32", "HALF": "float16", "BFLOAT16": BFLOAT16})
 heur_mode = Enum("heur_mode", "A FALLBACK")
@@ -223,6 +223,7 @@ class Graph:
         require(self.steps == self.STEPS.split(), f"a graph was built by {self.steps}")
         require("NONDETERMINISTIC" in self.barred, "the engine may not be repeatable")
         require(handle is self.handle and type(workspace) is int, "a wrong handle or workspace")
+        require(handle.stream == stream.ptr, "it would not wait for the current stream")
         inputs, outputs = ([x.at(addresses) for x in xs] for xs in (self.inputs, self.outputs))
         flops, spilled = self.work()
         nbytes = sum(map(footprint, inputs + outputs)) + spilled
@@ -250,7 +251,8 @@ cudnn = ModuleType("cudnn")
 vars(cudnn).update(
     __version__="1.28.0",
     backend_version_string=lambda: "9.19.0",
-    create_handle=object,
+    create_handle=lambda: SimpleNamespace(stream=0),
+    set_stream=lambda handle, stream: setattr(handle, "stream", stream),
     cudnnGraphNotSupportedError=NotSupportedError,
     data_type=data_type,
     heur_mode=heur_mode,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from autodist.backend import backend_for, current_accelerator
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import vetoes
 from autodist.core.context import current
 from tests.cuda import stand_in
 from tests.support import jobs

@@ -183,6 +183,8 @@ if __name__ == "__main__":
     load_idle_driver()
     cudnn, version = library.load_cudnn(), int(sys.argv[1])
     build_for(version)
+    cudnn.set_stream(handle := cudnn.Handle(None, stream=0), 64)  # as the stand-in's is called
+    assert cudnn.get_stream(handle) == 64
     warnings.simplefilter("error")
     small_cases()
     full_sizes()

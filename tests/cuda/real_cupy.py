@@ -21,7 +21,7 @@ EXTRAS = """RawModule RawModule.get_function RawKernel.__call__ cuda.Device.use
     cuda.runtime.driverGetVersion cuda.runtime.runtimeGetVersion cuda.memory.OutOfMemoryError
     cuda.set_allocator get_default_memory_pool cuda.MemoryPool.free_all_blocks
     cuda.Event cuda.Event.record cuda.Event.synchronize"""
-CUBLAS = ("create", "setMathMode", "gemmEx", "gemmStridedBatchedEx")
+CUBLAS = ("create", "setMathMode", "setStream", "gemmEx", "gemmStridedBatchedEx")
 
 
 def parameters(text):

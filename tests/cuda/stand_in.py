@@ -512,6 +512,10 @@ def multiply(name, x, y, out, wide, alpha=1, beta=0, bias=0, count=1):
             out[...] = product + beta * out.astype(wide) if beta else product
 
 
+def set_stream(handle, ptr):
+    device.cublas_stream = ptr
+
+
 def device_count():
     if not device.count:
         raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
@@ -540,18 +544,28 @@ class Cublas(SimpleNamespace):
         return cublas_stand_in.path()
 
 
+stream = checked("cuda.Stream.", synchronize=wait)
+stream.ptr = 0
+"""The current stream. Each library must be told it."""
 cupy = namespace("")
 cupy.__version__ = "14.2.0"
 cupy.ndarray, cupy.RawModule, cupy.from_dlpack = ndarray, RawModule, from_dlpack
 cupy.cuda = checked(
     "cuda.",
     alloc_pinned_memory=pinned,
-    get_current_stream=lambda: checked("cuda.Stream.", synchronize=wait),
 )
+cupy.cuda.get_current_stream = lambda: stream
 cupy.cuda.Event = Event
 cupy.cuda.Device = lambda index: checked("cuda.Device.", use=lambda: use(index))
 cupy.cuda.cublas = Cublas(
-    **vars(checked("cuda.cublas.", create=lambda: 1, setMathMode=lambda handle, mode: None))
+    **vars(
+        checked(
+            "cuda.cublas.",
+            create=lambda: 1,
+            setMathMode=lambda handle, mode: None,
+            setStream=set_stream,
+        )
+    )
 )
 for short in ("gemmEx", "gemmStridedBatchedEx"):
     setattr(cupy.cuda.cublas, short, partial(gemm, f"cuda.cublas.{short}"))

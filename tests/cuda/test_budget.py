@@ -10,8 +10,7 @@ import torch
 
 import autodist as ad
 from autodist.backend import backend_for
-from autodist.backend.cuda import casts
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import casts, vetoes
 from autodist.nn import functional as F
 from tests.cuda import cublas_stand_in
 from tests.support.jobs import ROOT

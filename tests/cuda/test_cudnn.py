@@ -10,9 +10,9 @@ import torch
 
 import autodist as ad
 from autodist.backend import backend_for
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import vetoes
 from autodist.nn import functional as F
-from tests.cuda import cudnn_cases, gpu
+from tests.cuda import cudnn_cases, gpu, stand_in
 from tests.cuda.cudnn_stand_in import library
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -97,10 +97,33 @@ def test_only_the_first_use_of_a_kind_waits_for_a_trial(faults, fake):
     assert (fake.waits, len(faults.ran)) == (waits, 1)
 
 
-def test_a_shape_with_no_engine_takes_our_kernel_in_silence(faults):
+def test_a_shape_with_no_engine_takes_our_kernel_after_one_warning(faults):
     faults.refuses = lambda graph: graph.inputs[0].dim == [1, 2, 5, 5]
-    assert (ones() == 18).all()
-    assert len(faults.ran) == 2  # the trial's
+    with pytest.warns(RuntimeWarning, match=r"no plan for 2-D .* \(1, 2, 5, 5\) .*engine") as seen:
+        assert (ones() == 18).all() and (ones() == 18).all()
+    assert len(seen) == 1 and len(faults.ran) == 2  # the trial's
+    F.conv2d(ad.ones((1, 2, 6, 6)), ad.ones((4, 2, 3, 3)))
+    assert len(faults.ran) == 3
+
+
+def test_a_plan_that_fails_to_compile_keeps_all_ranks_from_its_kind(faults):
+    def fail(graph):
+        if graph.inputs[0].dim == [1, 2, 5, 5]:
+            raise RuntimeError("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED")
+
+    faults.refuses = fail
+    with pytest.warns(RuntimeWarning, match="not used for 2-D .*COMPILATION_FAILED"):
+        assert (ones() == 18).all()
+    assert vetoes.job.vetoed == {"2-D convolution in float32"}
+
+
+def test_the_libraries_follow_cupys_current_stream(faults, monkeypatch):
+    for ptr in (64, 0):  # the stand-ins refuse any other
+        monkeypatch.setattr(stand_in.stream, "ptr", ptr)
+        gpu, halves = backend_for("cuda"), [ad.ones(s, "bfloat16") for s in [(3, 8), (8, 8), 8]]
+        assert (ones() == 18).all() and (F.linear(*halves).numpy() == 9).all()
+        grouped = gpu.grouped_product(gpu.xp.ones((3, 8)), gpu.xp.ones((3, 8, 8)), [1, 1, 1])
+        assert (grouped.get() == 8).all() and not vetoes.job.vetoed
 
 
 def test_running_out_of_memory_in_a_trial_is_no_verdict(faults):

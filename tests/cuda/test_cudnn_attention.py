@@ -13,6 +13,7 @@ from tests.cuda.cudnn_cases import ATTENTIONS
 from tests.cuda.cudnn_stand_in import library
 
 TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}
+SWAMPED = [case for case in ATTENTIONS if "swamped" in case]
 
 
 def pytorchs(inputs, upstream, is_causal=False, window=None, attn_mask=None, scale=None, **_):
@@ -55,7 +56,7 @@ def test_attention_and_its_gradients_are_pytorchs_and_repeat(only_cudnn, case, d
 
 
 @pytest.mark.parametrize(("ranks", "cut"), [(2, 3), (3, 3), (2, 1)])
-@pytest.mark.parametrize("case", ["grouped", "window", "both sides", "padded", "swamped"])
+@pytest.mark.parametrize("case", ["grouped", "window", "both sides", "padded", *SWAMPED])
 def test_blocks_of_a_cut_length_go_to_cudnn(cuda, ran, case, ranks, cut, monkeypatch):
     monkeypatch.setattr(attention, "_ROUND_LENGTH", 1)
 
@@ -67,7 +68,7 @@ def test_blocks_of_a_cut_length_go_to_cudnn(cuda, ran, case, ranks, cut, monkeyp
     assert {len(outputs) for outputs in blocks} == {2, 3} and len(blocks) >= 2 * ranks
 
 
-@pytest.mark.parametrize("case", ["causal", "cross", "window", "both sides", "swamped"])
+@pytest.mark.parametrize("case", ["causal", "cross", "window", "both sides", *SWAMPED])
 def test_a_large_backward_goes_in_tiles_of_bounded_workspace(only_cudnn, ran, case, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_IN_BACKWARD", 2**12)
     assert_right(case, *cudnn_cases.attend(case, "bfloat16"))
@@ -76,11 +77,11 @@ def test_a_large_backward_goes_in_tiles_of_bounded_workspace(only_cudnn, ran, ca
 
 
 @pytest.mark.parametrize("refused", ["sdpa", "sdpa_backward"])
-@pytest.mark.parametrize("case", ["causal", "swamped"])
+@pytest.mark.parametrize("case", ["causal", *SWAMPED])
 def test_either_pass_may_keep_our_kernels_alone(fake, case, refused, monkeypatch):
     monkeypatch.setenv("AUTODIST_DEVICE", "cuda")
     monkeypatch.setattr(library, "refuses", lambda graph: graph.method == refused)
-    with pytest.warns(RuntimeWarning, match="causal attention.* in bfloat16.*no engine") as seen:
+    with pytest.warns(RuntimeWarning, match="for .*attention.* in bfloat16.*no engine") as seen:
         assert_right(case, *cudnn_cases.attend(case, "bfloat16"))
     assert len(seen) == 1
 

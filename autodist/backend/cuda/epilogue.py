@@ -12,7 +12,7 @@ import numpy as np
 
 from autodist.backend.base import Array, Kernel
 from autodist.backend.cuda.blas import DATA_TYPES
-from autodist.backend.cuda.unbound import ALIGNMENT, Library, Trust
+from autodist.backend.cuda.unbound import ALIGNMENT, Library, require_equal, trials
 from autodist.layout.dtypes import DType
 
 SIGNATURES: dict[str, list[Any]] = {
@@ -32,7 +32,6 @@ _TRANSA, _EPILOGUE, _BIAS_POINTER = 3, 7, 8
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, range(5, 9)
 _HEURISTIC_WORDS = 12
 _WORKSPACE_BYTES = 2**25
-_NULL_STREAM = None
 
 Sizes = tuple[int, int, int]
 """The rows of the input, its width, and the output's width."""
@@ -80,7 +79,7 @@ class Layouts:
 class BiasedProducts:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
-        self._trust = Trust("adding biases", self._trial)
+        self._trials = trials()
         self._workspace: Array = None
         self._one, self._zero = byref(ctypes.c_float(1)), byref(ctypes.c_float(0))
 
@@ -91,6 +90,9 @@ class BiasedProducts:
         if dtype.itemsize != 2 or sizes[1] % 8 or sizes[2] % 8:
             return otherwise
         plan = cache(partial(self._choose, dtype, sizes))
+        allowed = partial(
+            self._trials.allow, f"adding biases in {dtype}", partial(self._trial, dtype)
+        )
 
         def kernel(x: Array, weight: Array, bias: Array) -> Array:
             addresses = x.data.ptr, weight.data.ptr, bias.data.ptr
@@ -98,7 +100,7 @@ class BiasedProducts:
             is_plain = (
                 x.flags.c_contiguous and weight.flags.c_contiguous and bias.flags.c_contiguous
             )
-            if not (is_aligned and is_plain and self._trust.holds(dtype) and (multiply := plan())):
+            if not (is_aligned and is_plain and allowed() and (multiply := plan())):
                 return otherwise(x, weight, bias)
             out = empty()
             multiply(*addresses, out.data.ptr)
@@ -122,19 +124,12 @@ class BiasedProducts:
             of_weight, of_x, of_out = layouts.all
             _describe(library, self._operation, _BIAS_POINTER, c_void_p(bias))
             terms = self._one, weight, of_weight, x, of_x, self._zero, out, of_out, out, of_out
-            library(
-                "cublasLtMatmul",
-                *head,
-                *terms,
-                algorithm,
-                workspace,
-                _WORKSPACE_BYTES,
-                _NULL_STREAM,
-            )
+            stream = self._cupy.cuda.get_current_stream().ptr
+            library("cublasLtMatmul", *head, *terms, algorithm, workspace, _WORKSPACE_BYTES, stream)
 
         return multiply if found.value else None
 
-    def _trial(self, dtype: DType) -> bool:
+    def _trial(self, dtype: DType) -> None:
         rng, cupy = np.random.default_rng(0), self._cupy
         if self._workspace is None:
             self._library = Library(cupy.cuda.cublas.__file__, SIGNATURES)
@@ -146,4 +141,4 @@ class BiasedProducts:
         x, weight, bias = (rng.integers(-2, 3, shape) for shape in [(5, 16), (24, 16), (24,)])
         arrays = [cupy.asarray(each.astype(dtype)) for each in (x, weight, bias, np.zeros((5, 24)))]
         multiply(*(each.data.ptr for each in arrays))
-        return np.array_equal(arrays[-1].get().astype(float), x @ weight.T + bias)
+        require_equal(arrays[-1], x @ weight.T + bias)

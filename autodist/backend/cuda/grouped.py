@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from ctypes import c_int, c_void_p
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from autodist.backend.base import Array
 from autodist.backend.cuda.blas import DATA_TYPES, Blas
-from autodist.backend.cuda.unbound import ALIGNMENT, Library, Trust
+from autodist.backend.cuda.unbound import ALIGNMENT, Library, require_equal, trials
 from autodist.layout.dtypes import DType, accumulator
 
 _FUNCTION = "cublasGemmGroupedBatchedEx"
@@ -28,7 +28,7 @@ class GroupedProducts:
 
     def __init__(self, cupy: Any, blas: Blas) -> None:
         self._cupy, self._blas = cupy, blas
-        self._trust = Trust("grouped products", self._trial)
+        self._trials = trials()
 
     def product(self, rows: Array, weights: Array, counts: Sequence[int], flip: bool) -> Array:
         """As `Backend.grouped_product`."""
@@ -48,7 +48,8 @@ class GroupedProducts:
         starts = x.data.ptr, y.data.ptr, *(length * x.itemsize for length in lengths)
         is_plain = x.flags.c_contiguous and y.flags.c_contiguous and x.dtype == y.dtype
         fits = is_plain and x.dtype in DATA_TYPES and not any(at % ALIGNMENT for at in starts)
-        return fits and self._trust.holds(x.dtype)
+        kind = f"grouped products in {x.dtype}"
+        return fits and self._trials.allow(kind, partial(self._trial, x.dtype))
 
     def _product(self, rows: Array, weights: Array, counts: Sequence[int], flip: bool) -> Array:
         inner, width = rows.shape[1], weights.shape[1 if flip else 2]
@@ -83,13 +84,15 @@ class GroupedProducts:
         a, b, c = (addresses.data.ptr + row * places.strides[0] for row in range(3))
         matrices = alphas, a, kind, lda, b, kind, ldb, betas, c, kind, ldc
         tail = count, group_sizes, self._blas.compute_type(dtype)
+        cuda = self._cupy.cuda  # its own bindings set the stream before each call
+        cuda.cublas.setStream(self._blas.handle, cuda.get_current_stream().ptr)
         self._library(_FUNCTION, self._blas.handle, *head, *matrices, *tail)
 
     @cached_property
     def _library(self) -> Library:
         return Library(self._cupy.cuda.cublas.__file__, SIGNATURES)
 
-    def _trial(self, dtype: DType) -> bool:
+    def _trial(self, dtype: DType) -> None:
         rng, counts = np.random.default_rng(0), [3, 0, 1, 5]
         shapes = (9, 16), (9, 8), (4, 16, 8)
         x, y, weights = given = [rng.integers(-2, 3, shape) for shape in shapes]
@@ -102,7 +105,8 @@ class GroupedProducts:
         x, y, weights = (self._cupy.asarray(each.astype(dtype)) for each in given)
         found = [self._product(x, weights, counts, False), self._product(y, weights, counts, True)]
         found.append(self._outer(x, y, counts))
-        return all(np.array_equal(a.get().astype(float), b) for a, b in zip(found, wanted))
+        for pair in zip(found, wanted):
+            require_equal(*pair)
 
 
 def _runs(counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

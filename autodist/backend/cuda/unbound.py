@@ -1,15 +1,13 @@
-"""What CuPy has no binding for in the cuBLAS that it has loaded, and the trial before a first use.
-
-Ranks share a failure as they share cuDNN's.
-"""
+"""What CuPy has no binding for in the cuBLAS that it has loaded."""
 
 import ctypes
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autodist.backend.cuda.cudnn import vetoes
-from autodist.layout.dtypes import DType
+import numpy as np
+
+from autodist.backend.base import Array
+from autodist.backend.cuda.vetoes import Trials
 
 ALIGNMENT = 16
 
@@ -28,34 +26,11 @@ class Library:
             raise RuntimeError(f"{name} failed with status {status}")
 
 
-class Trust:
-    """`trial(dtype)` runs a small case, and says whether its result is right."""
+def trials() -> Trials:
+    return Trials("cuBLAS", "All ranks keep its plain products, which take more launches.")
 
-    def __init__(self, kind: str, trial: Callable[[DType], bool]) -> None:
-        self._kind, self._trial = kind, trial
-        self._passed: set[DType] = set()
 
-    def holds(self, dtype: DType) -> bool:
-        job = vetoes.job
-        job.trade()
-        if dtype not in self._passed and self._kind not in job.vetoed:
-            try:
-                failure = "" if self._trial(dtype) else "its result for a small case is wrong"
-            except (AttributeError, OSError, RuntimeError) as error:
-                failure = str(error) or type(error).__name__
-            if failure:
-                self._veto(failure)
-            else:
-                self._passed.add(dtype)
-        return self._kind not in job.vetoed
-
-    def _veto(self, failure: str) -> None:
-        vetoes.job.vetoed.add(self._kind)
-        vetoes.job.unsent.append(self._kind)
-        vetoes.job.trade()
-        warnings.warn(
-            f"autodist: cuBLAS is not used for {self._kind}: {failure}. All ranks keep its plain "
-            "products, which take more launches.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+def require_equal(found: Array, right: np.ndarray) -> None:
+    """For a trial, whose small whole numbers no dtype rounds."""
+    if not np.array_equal(found.get().astype(float), right):
+        raise ArithmeticError("its result for a small case is wrong")

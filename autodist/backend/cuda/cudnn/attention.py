@@ -6,8 +6,8 @@ as `top`, with a `total` of 1. Blocks that it does not take go to our own kernel
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from autodist.backend import blocks
 from autodist.backend.base import Array
 from autodist.backend.blocks import Block
 from autodist.backend.cuda import attention as own
-from autodist.backend.cuda.cudnn.library import ALIGNMENT, Cudnn, UnsupportedError
+from autodist.backend.cuda.cudnn.library import ALIGNMENT, Cudnn
+from autodist.backend.cuda.launch import by_value
 from autodist.layout.dtypes import DType, bfloat16, float16, float32
 from autodist.plan.ring import Reach
 
@@ -40,15 +41,20 @@ class _Kind(NamedTuple):
     windowed: bool
     ahead: int | None
     """How far a query sees past its own position: 0, 1 for any more, or None for no limit."""
-    masked: bool
+    mask: tuple[bool, ...] | None
+    """Whether a mask differs by sample, by head and by query."""
 
 
 @cache
 def _name(kind: _Kind) -> str:
     limit = {None: "", 0: "causal", 1: "shifted causal"}[kind.ahead]
-    traits = "grouped" * kind.grouped, "masked" * kind.masked, "windowed" * kind.windowed, limit
+    traits = "grouped" * kind.grouped, "windowed" * kind.windowed, limit
     name = " ".join([*filter(None, traits), "attention"]) + "'s gradient" * kind.backward
-    return f"{name} in {kind.dtype} with widths {kind.widths}"
+    name = f"{name} in {kind.dtype} with widths {kind.widths}"
+    if kind.mask is None:
+        return name
+    dims = compress(("sample", "head", "query", "key"), (*kind.mask, True))
+    return f"{name} and a mask by {', '.join(dims)}"
 
 
 def _bounds(block: Block) -> tuple[int | None, int | None]:
@@ -83,6 +89,16 @@ def _readable(x: Array) -> Array:
     return (
         x if aligned and all(s > 0 for s in steps) and x.strides[3] == x.itemsize else x.copy("C")
     )
+
+
+def _unpadded(bias: Array | None, mask: Array) -> list[Array]:
+    return [] if bias is None else [bias[..., : mask.shape[3]]]
+
+
+def _rows(q: Array, mask: Array | None) -> np.ndarray:
+    """`Rows` in kernels/cuda/cudnn.cu."""
+    lengths = (1, 1, 1, 0) if mask is None else mask.shape
+    return by_value(np.array([*q.shape[:3], *lengths], np.int64))
 
 
 def _node(
@@ -160,12 +176,13 @@ class Attention:
         if _pays(block):
             seen = _seen(block)[0]
             left, right = _bounds(seen)
-            traits = q.shape[1] != k.shape[1], left is not None, right and 1, block.mask is not None
+            spans = None if block.mask is None else tuple(n > 1 for n in block.mask.shape[:3])
+            traits = q.shape[1] != k.shape[1], left is not None, right and 1, spans
             kind = _Kind(backward, q.dtype, (q.shape[3], v.shape[3]), *traits)
+            call = partial(self._backward if backward else self._forward, q, k, v, block, *saved)
             fits = left is None or len(seen.box[2]) <= len(seen.box[3])
-            if fits and self._cudnn.takes(_name(kind), partial(self._trial, kind)):
-                with suppress(UnsupportedError):
-                    return (self._backward if backward else self._forward)(q, k, v, block, *saved)
+            if found := fits and self._cudnn.attempt(_name(kind), partial(self._trial, kind), call):
+                return found
         return (own.attend_grad if backward else own.attend)(self._gpu, q, k, v, block, *saved)
 
     def _in_tiles(self, q: Array, k: Array, v: Array, block: Block, *saved: Array) -> list[Array]:
@@ -194,25 +211,33 @@ class Attention:
         rows, mask = q.shape[:3], gpu.packed(block.mask)
         sums = gpu.empty((*rows, 1), float32)
         options = False, block.scale, *_bounds(block)
-        self._cudnn.run(_node, [*inputs, *self._bias(mask)], [out, sums], options)
+        self._cudnn.run(_node, [*inputs, *_unpadded(self._bias(mask), mask)], [out, sums], options)
         top = sums.reshape(rows)
         if mask is None:
             return out, top, gpu.xp.broadcast_to(self._one, rows)
         total = gpu.empty(rows, float32)
-        sizes = top.size, *rows[1:], mask.shape[3], out.shape[3]
         steps = [stride // out.itemsize for stride in out.strides[1:3]]
-        steps += [s // mask.itemsize * (n > 1) for n, s in zip(mask.shape[:3], mask.strides)]
-        arguments = dense, top, total, mask, *sizes, *steps, *block.diagonals()
+        arguments = (
+            dense,
+            top,
+            total,
+            mask,
+            _rows(q, mask),
+            out.shape[3],
+            *steps,
+            *block.diagonals(),
+        )
         gpu.launch.threads("attention_statistics", q.dtype, top.size, *arguments)
         return out, top, total
 
     def _backward(self, q: Array, k: Array, v: Array, block: Block, *saved: Array) -> list[Array]:
         gpu, (block, seen), (upstream, out, top, total) = self._gpu, _seen(block), saved
         mask, sums = gpu.packed(block.mask), gpu.packed(top)
+        bias = self._bias(mask)
         if mask is not None or total.data.ptr != self._one.data.ptr:
             factors = None if mask is None else gpu.empty(top.shape, float32)
-            arrays = gpu.empty(top.shape, float32), factors, sums, gpu.packed(total)
-            gpu.launch.threads("attention_log_sums", q.dtype, top.size, *arrays, top.size)
+            arrays = gpu.empty(top.shape, float32), factors, sums, gpu.packed(total), mask, bias
+            gpu.launch.threads("attention_log_sums", q.dtype, top.size, *arrays, _rows(q, mask))
             sums = arrays[0]
             if factors is not None:
                 terms = upstream, factors[..., None]
@@ -220,7 +245,7 @@ class Attention:
         if sums.data.ptr % ALIGNMENT:
             sums = sums.copy()
         wrt = (q, k, v) if seen is None else (q, k[seen], v[seen])
-        inputs = [*map(_readable, (*wrt, out, upstream)), sums[..., None], *self._bias(mask)]
+        inputs = [*map(_readable, (*wrt, out, upstream)), sums[..., None], *_unpadded(bias, mask)]
         grads = [self._lying_as(x, x.shape[3])[1] for x in wrt]
         self._cudnn.run(_node, inputs, grads, (True, block.scale, *_bounds(block)))
         if seen is not None:
@@ -238,16 +263,14 @@ class Attention:
         dense = self._gpu.empty((batch, heads, length, width), x.dtype)
         return dense, dense
 
-    def _bias(self, mask: Array | None) -> list[Array]:
-        """The mask, if there is one, as kernels/cuda/cudnn.cu hands it over, in aligned rows."""
+    def _bias(self, mask: Array | None) -> Array | None:
+        """The mask as kernels/cuda/cudnn.cu hands it over, in rows that are padded to align."""
         if mask is None:
-            return []
+            return None
         *lead, keys = mask.shape
-        stride = -(-keys // 8) * 8
-        bias = self._gpu.empty((*lead, stride), float32)
-        arguments = bias, mask, keys, stride
-        self._gpu.launch.rows("attention_bias", mask.dtype, math.prod(lead), stride, *arguments)
-        return [bias[..., :keys]]
+        bias = self._gpu.empty((*lead, -(-keys // 8) * 8), float32)
+        self._gpu.launch.rows("attention_bias", mask.dtype, math.prod(lead), keys, bias, mask, keys)
+        return bias
 
     def _trial(
         self, kind: _Kind
@@ -264,7 +287,7 @@ class Attention:
             return lambda: _comparable(*(x.get() for x in self._forward(*operands))), wanted
         wanted = blocks.attend_grad(np, q, k, v, wide, upstream.astype(float32), out, top, total)
         saved = [put(upstream), put(out.astype(kind.dtype))]
-        if kind.masked:
+        if kind.mask is not None:
             saved += [put(top), put(total)]
         else:  # as forward leaves them
             saved += [put(top + np.log(total)), self._one]
@@ -279,11 +302,17 @@ def _small_case(kind: _Kind) -> tuple[list[np.ndarray], np.ndarray, Block]:
     shapes.append((4, queries, value_width))
     *stored, upstream = (rng.standard_normal((2, *each)).astype(kind.dtype) for each in shapes)
     mask = None
-    if kind.masked:
-        mask = np.where(rng.random((2, 1, queries, keys)) < 0.2, -np.inf, rng.random(keys))
-        mask[0, 0, 3] = -np.inf
+    if kind.mask is not None:
+        lengths = (*(n if differs else 1 for n, differs in zip((2, 4, queries), kind.mask)), keys)
+        mask = np.where(rng.random(lengths) < 0.2, -np.inf, rng.random(lengths))
+        # With a limit ahead, the first queries see only these keys. Without one, a row does.
+        low = mask[0, 0, -1] if kind.ahead is None else mask[0, 0, :, : keys - queries + 9]
         if kind.dtype == bfloat16:  # no float16 is so low
-            mask[1, 0, 130] = -_SWAMPING
+            low[...] = np.where(rng.random(low.shape) < 0.5, -_SWAMPING, -_SWAMPING / 3)
+        if kind.ahead is not None:
+            low[..., : keys - queries + 2] = -np.inf
+        elif lengths[2] > 1:
+            mask[0, 0, 3] = -np.inf
         mask = mask.astype(kind.dtype)
     reach = Reach(50 if kind.windowed else keys, keys if kind.ahead is None else keys - queries)
     shape, scale = (2, 4, queries, keys), 1.1 * width**-0.5  # a power of two would never round
@@ -291,5 +320,7 @@ def _small_case(kind: _Kind) -> tuple[list[np.ndarray], np.ndarray, Block]:
 
 
 def _comparable(out: np.ndarray, top: np.ndarray, total: np.ndarray) -> Sequence[np.ndarray]:
-    """The result, and each log-sum-exp less the mask that swamps it."""
-    return out, np.where(top == -_SWAMPING, 0, top) + np.log(total)
+    """The result, and each log-sum-exp with any mask that swamps it scaled down."""
+    return out, np.where(np.isfinite(top) & (top < -_SWAMPING / 4), top / _SWAMPING, top) + np.log(
+        total
+    )

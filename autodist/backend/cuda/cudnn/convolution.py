@@ -6,14 +6,13 @@ an array happens to lie, which may differ between replicas.
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodist.backend.base import Array, Call, Frame, Kernel
-from autodist.backend.cuda.cudnn.library import ALIGNMENT, Cudnn, UnsupportedError
+from autodist.backend.cuda.cudnn.library import ALIGNMENT, Cudnn
 from autodist.layout.dtypes import DType, bfloat16, float16, float32
 from autodist.layout.split import Box, Shape, box_shape
 
@@ -155,9 +154,7 @@ def convolution(cudnn: Cudnn, name: str, call: Call, own: Kernel, reference: Ker
     trial = partial(_trial, cudnn, name, dtype, len(sweeps), channels, reference)
 
     def either(*operands: Array) -> Array:
-        if cudnn.takes(kind, trial):
-            with suppress(UnsupportedError):
-                return kernel(*operands)
-        return own(*operands)
+        out = cudnn.attempt(kind, trial, partial(kernel, *operands))
+        return own(*operands) if out is None else out
 
     return either

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from autodist.backend.base import Array
-from autodist.backend.cuda.cudnn import vetoes
+from autodist.backend.cuda import vetoes
 from autodist.backend.cuda.device import load_cudnn
 from autodist.backend.cuda.gpu import Gpu
 from autodist.layout.dtypes import DType, bfloat16, float16, float32
@@ -17,6 +17,9 @@ from autodist.layout.split import Shape
 ALIGNMENT = 16
 """cuDNN assumes that addresses and strides are multiples of this many bytes, and checks neither."""
 _EVERYTHING = "anything"
+_SLOWER = (
+    f"autodist's own kernels, which are slower. {vetoes.SETTING}=0 chooses those with no warning."
+)
 _DATA_TYPES = {float32: "FLOAT", float16: "HALF", bfloat16: "BFLOAT16"}
 _UNLIKE_THE_REFERENCE = (
     "NONDETERMINISTIC",
@@ -47,12 +50,17 @@ class UnsupportedError(Exception):
     """cuDNN has no repeatable engine for this call on this GPU."""
 
 
+class BuildError(Exception):
+    """Building a plan failed in another way, and so perhaps on this rank alone."""
+
+
 class Cudnn:
-    """Has a handle of its own, on the default stream. Nothing is loaded before the first use."""
+    """Has a handle of its own, on CuPy's current stream. It loads nothing before its first use."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._passed: set[str] = set()
+        self._trials = vetoes.Trials("cuDNN", f"All ranks keep {_SLOWER}")
+        self._warned: set[str] = set()
         self._plan = lru_cache(maxsize=2048)(self._build)
 
     @cached_property
@@ -74,26 +82,30 @@ class Cudnn:
         """The versions, or why cuDNN will not be used."""
         if vetoes.SWITCHED_OFF in self._offers:
             return f"off, as {vetoes.SETTING}=0 asks"
-        if failure := _failure_of(self._start):
+        if failure := vetoes.failure_of(self._start):
             return f"none: {failure}"
         return f"{self._frontend.backend_version_string()}, front end {self._frontend.__version__}"
 
-    def takes(self, kind: str, trial: Trial) -> bool:
-        """Whether calls of this kind go to cuDNN. The first time, `trial` decides."""
-        job = vetoes.job
-        if vetoes.SWITCHED_OFF in self._offers:
-            return False
-        job.trade()
-        if kind in job.vetoed or _EVERYTHING in job.vetoed:
-            return False
-        if kind in self._passed:
-            return True
-        if failure := _failure_of(self._start):
-            return _veto(_EVERYTHING, failure)
-        if failure := _failure_of(lambda: self._compare(trial)):
-            return _veto(kind, failure)
-        self._passed.add(kind)
-        return self.takes(kind, trial)  # a veto may have come meanwhile
+    def attempt(self, kind: str, trial: Trial, call: Callable[[], Any]) -> Any:
+        """What `call` gives, or None if cuDNN must not take its kind or has no plan for it.
+
+        The first time, `trial` decides.
+        """
+        allow = self._trials.allow
+        if vetoes.SWITCHED_OFF in self._offers or not allow(_EVERYTHING, self._start):
+            return None
+        if not allow(kind, lambda: self._compare(trial)):
+            return None
+        try:
+            return call()
+        except BuildError as error:
+            self._trials.veto(kind, str(error))
+        except UnsupportedError as error:  # the shapes decide that, so replicas agree
+            if kind not in self._warned:
+                self._warned.add(kind)
+                message = f"cuDNN has no plan for {kind} of {error}. Such calls keep {_SLOWER}"
+                warnings.warn(f"autodist: {message}", RuntimeWarning, stacklevel=1)
+        return None
 
     def run(
         self,
@@ -102,14 +114,15 @@ class Cudnn:
         outputs: Sequence[Array],
         options: tuple[Any, ...],
     ) -> None:
-        """Fills `outputs`, or raises `UnsupportedError` before it has touched them."""
+        """Fills `outputs`, or raises before it has touched them."""
         arrays = *inputs, *outputs
         layouts = tuple((x.dtype, x.shape, x.strides) for x in arrays)
         plan = self._plan(node, layouts, len(inputs), options)
         if isinstance(plan, str):
-            raise UnsupportedError(plan)
+            raise UnsupportedError(f"shapes {inputs[0].shape} and {inputs[1].shape}: {plan}")
         workspace = self.gpu.empty((max(plan.workspace_bytes, 1),), np.dtype(np.uint8))
         addresses = {uid: x.data.ptr for uid, x in enumerate(arrays, 1)}
+        self._frontend.set_stream(self._handle, self.gpu.xp.cuda.get_current_stream().ptr)
         plan.graph.execute(addresses, workspace.data.ptr, handle=self._handle)
 
     def _start(self) -> None:
@@ -152,7 +165,9 @@ class Cudnn:
             graph.check_support()
             graph.build_plans()
         except cudnn.cudnnGraphNotSupportedError as error:
-            return str(error)
+            return vetoes.one_line(error)
+        except (RuntimeError, ValueError) as error:
+            raise BuildError(vetoes.one_line(error)) from error
         return Plan(graph, graph.get_workspace_size())
 
     def _compare(self, trial: Trial) -> None:
@@ -178,29 +193,3 @@ def _steps(dtype: DType, shape: Shape, strides: Shape) -> list[int]:
         steps.insert(0, stride // dtype.itemsize if length > 1 else extent)
         extent = max(extent, steps[0] * length)
     return steps
-
-
-def _failure_of(action: Callable[[], None]) -> str | None:
-    try:
-        action()
-    except MemoryError:
-        raise  # it says nothing of cuDNN, and may strike one rank alone
-    except Exception as error:
-        return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
-    return None
-
-
-def _veto(kind: str, failure: str) -> bool:
-    job = vetoes.job
-    job.trade()
-    if kind not in job.vetoed:
-        job.vetoed.add(kind)
-        job.unsent.append(kind)
-        job.trade()
-        warnings.warn(
-            f"autodist: cuDNN is not used for {kind}: {failure}. All ranks keep autodist's own "
-            f"kernels, which are slower. {vetoes.SETTING}=0 chooses those with no warning.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return False
