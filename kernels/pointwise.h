@@ -122,6 +122,9 @@ AD_FORMULA mish_grad(T g, T x) {
 
 AD_FORMULA hardtanh(T x, T low, T high) { return x <= low ? low : x >= high ? high : x; }
 AD_FORMULA hardtanh_grad(T g, T x, T low, T high) { return math::choose((x <= low) | (x >= high), T(0), g); }
+AD_FORMULA threshold(T values, T x, T limit, T other) { return math::choose(x <= limit, other, values); }
+AD_FORMULA outside(T values, T x, T width) { return math::choose(math::abs(x) <= width, T(0), values); }
+AD_FORMULA softshrink(T x, T width) { return outside(x - math::copysign(width, x), x, width); }
 AD_FORMULA hardsigmoid(T x) { return hardtanh(x + 3, T(0), T(6)) / 6; }
 AD_FORMULA hardsigmoid_grad(T g, T x) { return hardtanh_grad(g / 6, x, T(-3), T(3)); }
 AD_FORMULA hardswish(T x) { return x * hardsigmoid(x); }

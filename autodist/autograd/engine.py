@@ -13,7 +13,7 @@ from typing import Any
 from autodist.autograd.hooks import Watchers, hooked
 from autodist.autograd.reuse import added_in_place
 from autodist.autograd.schedule import linear_chains, schedule
-from autodist.core.context import current, setting
+from autodist.core.context import IN_A_VJP, current, setting
 from autodist.core.node import Leaf, Node, Outlet
 from autodist.core.tensor import Tensor
 from autodist.core.twins import shared, twinned
@@ -21,7 +21,7 @@ from autodist.layout.spec import Spec
 from autodist.layout.split import Shape
 from autodist.ops.array.complex_parts import real
 from autodist.ops.array.elementwise import add, astype
-from autodist.ops.array.reduction import sum_over
+from autodist.ops.array.reduction_ops import sum_over
 from autodist.ops.array.shape import reshape
 from autodist.ops.array.slicing import Blocks
 from autodist.ops.distributed.placing import laid_as, mover
@@ -57,9 +57,7 @@ def propagate(
 
 def going_backward(create_graph: bool = False) -> setting:
     """The modes in which VJPs and hooks run."""
-    return setting(
-        grad_enabled=create_graph, autocast=None, excerpt=None, mean=None, in_backward=True
-    )
+    return setting(grad_enabled=create_graph, in_backward=True, **IN_A_VJP)
 
 
 @shared

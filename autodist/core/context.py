@@ -64,6 +64,8 @@ class Modes(NamedTuple):
     pretends: bool = False
 
 
+IN_A_VJP: Mapping[str, Any] = {"autocast": None, "excerpt": None, "mean": None}
+"""The modes that belong to a forward pass, as every VJP expects to find them."""
 _POSITIONS = {name: position for position, name in enumerate(Modes._fields)}
 
 

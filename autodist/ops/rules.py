@@ -148,17 +148,17 @@ def fused_on_gpu(
     formula: Callable[..., Tensor],
     kernel: Callable[..., Any] | None = None,
     within: tuple[float, float] = (0.7, 2.0),
+    settings: Sequence[float] = (),
 ) -> Callable[..., Tensor]:
     """A `fused_vjp` that only a GPU has a kernel for. Elsewhere the formula's own ops are quicker
-    than its reference. Samples are drawn from `within`."""
-    draws = [Draw((5, 3), *within) for _ in operands.split()]
-    op = fused_vjp(name, operands, formula, kernel, [Sample(*draws)])
+    than its reference. Samples are drawn from `within`, but for the last operands' `settings`."""
+    draws = [Draw((5, 3), *within)] * (len(operands.split()) - len(settings))
+    op = fused_vjp(name, operands, formula, kernel, [Sample(*draws, *settings)])
+    return lambda g, *others: (op if is_real_on_gpu(g) else formula)(g, *others)
 
-    def vjp(g: Tensor, *others: Any) -> Tensor:
-        is_fused = g._spec.device == "cuda" and g._spec.dtype.kind != "c"
-        return (op if is_fused else formula)(g, *others)
 
-    return vjp
+def is_real_on_gpu(x: Tensor) -> bool:
+    return x._spec.device == "cuda" and x._spec.dtype.kind != "c"
 
 
 if TYPE_CHECKING:

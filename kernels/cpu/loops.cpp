@@ -99,6 +99,7 @@ constexpr Formula kFormulas[] = {
     PLAIN(equal), PLAIN(not_equal), PLAIN(less), PLAIN(less_equal), PLAIN(greater), PLAIN(greater_equal), PLAIN(attains),
     SELECTING(where), PLAIN(sign), WITH_GRAD(abs), PLAIN(maximum), PLAIN(minimum), SELECTING(maximum_grad),
     PLAIN(clip), SELECTING(clip_grad), PLAIN(relu), SELECTING(relu_grad), PLAIN(hardtanh), SELECTING(hardtanh_grad),
+    SELECTING(threshold), SELECTING(outside), PLAIN(softshrink),
     PLAIN(exp), PLAIN(expm1), PLAIN(log), PLAIN(log1p), WITH_GRAD(logaddexp), PLAIN(shifted_exp_grad),
     QUICK(sin), QUICK(sin_grad), QUICK(cos), QUICK(cos_grad), WITH_GRAD(tanh), PLAIN(tanh_grad_grad), WITH_GRAD(error_function),
     WITH_GRAD(sigmoid), WITH_GRAD(leaky_relu), WITH_GRAD(elu), WITH_GRAD(silu), WITH_GRAD(softplus), WITH_GRAD(mish),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../pointwise.h"
+#include "special.cuh"
 
 namespace ad::formulas {
 
@@ -88,6 +89,39 @@ AD_FORMULA atan2_divisor_grad(X g, X x, X y) { return -atan2_grad(g, y, x); }
 AD_FORMULA copysign_grad(X g, X x, X out) { return g * sign(x) * sign(out); }
 AD_FORMULA remainder_grad(X g, X x, X y) { return -g * floor_divide(x, y); }
 AD_FORMULA fmod_grad(X g, X x, X y) { return -g * trunc(x / y); }
+AD_FORMULA low_bound_grad(X g, X x, X low, X high) { return x < low && low <= high ? g : 0; }
+AD_FORMULA high_bound_grad(X g, X x, X low, X high) { return x > high || high < low ? g : 0; }
+AD_FORMULA slope_grad(X g, X x, X scaled) { return x > 0 ? 0 : g * scaled; }
+AD_FORMULA logit_target_grad(X g, X x) { return -g * x; }
+AD_FORMULA probability_target_grad(X g, X p) { return g * (maximum(log(1 - p), X(-100)) - maximum(log(p), X(-100))); }
+AD_FORMULA weighted_sum(X x, X a, X y, X b) { return x * a + y * b; }
+AD_FORMULA unless_less(X value, X x, X y) { return x < y ? 0 : value; }
+AD_FORMULA rough_normal_quantile(X p) {
+  const X t = sqrt(-2 * log(minimum(p, 1 - p))), top = X(2.515517) + t * (X(0.802853) + t * X(0.010328));
+  const X z = t - top / (1 + t * (X(1.432788) + t * (X(0.189269) + t * X(0.001308))));
+  return p < X(0.5) ? -z : z;
+}
+
+AD_FORMULA lgamma_grad(X g, X x) { return g * special::digamma(x); }
+AD_FORMULA digamma(X x) { return special::digamma(x); }
+AD_FORMULA digamma_grad(X g, X x) { return g * special::zeta(2, x); }
+AD_FORMULA zeta(X s, X q) { return special::zeta(s, q); }
+AD_FORMULA zeta_grad(X g, X q, X s) { return -g * s * special::zeta(s + 1, q); }
+AD_FORMULA bessel_i(X x, X order, X scaled) { return special::bessel(x, order, scaled); }
+AD_FORMULA bessel_i_grad(X g, X x, X out, X order, X scaled) {
+  const double slope = (special::bessel(x, abs(order - 1), scaled) + special::bessel(x, order + 1, scaled)) / 2;
+  return g * (scaled ? slope - sign(x) * out : slope);
+}
+AD_FORMULA fused_erfc(X x) { return ::erfc(double(x)); }
+AD_FORMULA erfc_grad(X g, X x) { return error_function_grad(-g, x); }
+AD_FORMULA fused_erfcx(X x) { return special::erfcx(x); }
+AD_FORMULA erfcx_grad(X g, X x, X out) { return g * (2 * x * out - X(2 / special::kRootPi)); }
+AD_FORMULA fused_log_ndtr(X x) { return special::log_ndtr(x); }
+AD_FORMULA log_ndtr_grad(X g, X x) { return g * (special::kRootTwo / special::kRootPi) / special::erfcx(x / -special::kRootTwo); }
+AD_FORMULA fused_erfinv(X x) { return special::erfinv(x); }
+AD_FORMULA erfinv_grad(X g, X out) { return g / error_function_grad(X(1), out); }
+AD_FORMULA fused_ndtri(X x) { return special::ndtri(x); }
+AD_FORMULA ndtri_grad(X g, X out) { return g * exp(out * out / 2) * X(special::kRootTwo * special::kRootPi); }
 
 #undef AD_FORMULA
 #undef AD_LIBRARY
@@ -117,4 +151,10 @@ AD_FORMULA fmod_grad(X g, X x, X y) { return -g * trunc(x / y); }
   F(softplus_grad, 4) F(mish, 1) F(mish_grad, 2) F(hardtanh, 3) F(hardtanh_grad, 4) F(hardsigmoid, 1)      \
   F(hardsigmoid_grad, 2) F(hardswish, 1) F(hardswish_grad, 2) F(gelu, 1) F(gelu_grad, 2) F(tanh_gelu, 1)   \
   F(tanh_gelu_grad, 2) F(squared_error, 2) F(squared_error_grad, 3) F(huber, 3) F(huber_grad, 4)           \
-  F(logit_loss, 2) F(logit_loss_grad, 3) F(probability_loss, 2) F(probability_loss_grad, 3)
+  F(logit_loss, 2) F(logit_loss_grad, 3) F(probability_loss, 2) F(probability_loss_grad, 3)                \
+  F(threshold, 4) F(outside, 3) F(softshrink, 2) F(low_bound_grad, 4) F(high_bound_grad, 4)                \
+  F(slope_grad, 3) F(logit_target_grad, 2) F(probability_target_grad, 2) F(weighted_sum, 4)                \
+  F(unless_less, 3) F(rough_normal_quantile, 1) F(lgamma_grad, 2) F(digamma, 1) F(digamma_grad, 2)         \
+  F(zeta, 2) F(zeta_grad, 3) F(bessel_i, 3) F(bessel_i_grad, 5) F(fused_erfc, 1) F(erfc_grad, 2)           \
+  F(fused_erfcx, 1) F(erfcx_grad, 3) F(fused_log_ndtr, 1) F(log_ndtr_grad, 2) F(fused_erfinv, 1)           \
+  F(erfinv_grad, 2) F(fused_ndtri, 1) F(ndtri_grad, 2)

@@ -4,17 +4,19 @@ from itertools import permutations, product
 
 import numpy as np
 import pytest
+import torch
 
 import autodist as ad
 from autodist.backend.cuda import launch, pointwise
 from autodist.core.dispatch import OPS
+from autodist.spellings import special
 from tests.cuda import emulator
 from tests.support import samples
 
 SPECIAL = [0.0, -0.0, 0.1, -0.1, 1, -1, 0.5, 2, -3, 7.25, 1e30, -1e-30, np.inf, -np.inf, np.nan]
-# These sum series, are written in other ops, or have results that no formula stores.
-COMPOSITE = """bessel_i binary_exponent digamma erf erfc erfcx erfinv lgamma log_ndtr ndtri require
-    rough_normal_quantile triangle zeta"""
+# The first six give the slope of a value from other ops, which only the CPU and saved programs use.
+# The others have results that no formula stores.
+COMPOSITE = "erf erfc erfcx erfinv log_ndtr ndtri binary_exponent from_parts require"
 
 
 def assert_same(actual, expected):
@@ -43,9 +45,11 @@ def test_zeros_infinities_and_nans_come_out_as_on_the_cpu(name, cuda):
     columns = list(np.array(list(product(values, repeat=count))).T)
     if name == "where":
         columns[0] = columns[0] > 0
-    attrs = dict.fromkeys(op.keywords, True)
+    if name == "bessel_i_grad":
+        columns[3:] = []
+    settings, attrs = [1, True][: count - len(columns)], dict.fromkeys(op.keywords, True)
     expected, actual = (
-        op(*(ad.to_tensor(each, device=device) for each in columns), **attrs).numpy()
+        op(*(ad.to_tensor(each, device=device) for each in columns), *settings, **attrs).numpy()
         for device in ("cpu", "cuda")
     )
     np.testing.assert_allclose(actual, expected, 1e-12, 1e-14)
@@ -119,23 +123,66 @@ def test_a_kernel_compiled_for_one_form_ignores_the_form_that_it_is_given():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_elementwise_op_and_the_vjp_of_its_first_operand_take_one_launch_each(dtype, launches):
+def test_an_elementwise_op_and_each_of_its_vjps_take_one_launch(dtype, launches):
+    def counts(call, inputs):
+        call(*inputs)  # which uploads what is kept for later calls
+        with ad.no_grad(), launches() as found:
+            call(*inputs)
+        yield len(found)
+        for x in inputs if OPS[name].vjp else ():
+            if x.requires_grad and (y := call(*inputs)[0]).requires_grad:
+                upstream = ad.ones_like(y)
+                with launches() as found:
+                    ad.grad(y, x, upstream, allow_unused=True)
+                yield len(found)
+
     names = {name for name in samples.SAMPLED if OPS[name].is_elementwise}
     costly = {}
     for name in sorted(names - set(COMPOSITE.split())):
         call, arrays = next(iter(samples.calls(name)))
-        if any(a.dtype != "float64" for a in arrays if a.dtype != bool):
-            continue
-        inputs = samples.leaves(arrays, dtype)
-        call(*inputs)  # which uploads what is kept for later calls
-        with ad.no_grad(), launches() as forward:
-            call(*inputs)
-        (y,), backward = call(*inputs), []
-        x = next((x for x in inputs if x.requires_grad), None)
-        if OPS[name].vjp and y.requires_grad and x.shape == y.shape:
-            upstream = ad.ones_like(y)
-            with launches() as backward:
-                ad.grad(y, x, upstream)
-        if max(len(forward), len(backward)) > 1:
-            costly[name] = len(forward), len(backward)
+        if all(a.dtype in ("float64", bool) for a in arrays):
+            inputs = samples.leaves([a.copy() for a in np.broadcast_arrays(*arrays)], dtype)
+            if max(found := list(counts(call, inputs))) > 1:
+                costly[name] = found
     assert not costly
+
+
+SPECIALS = [
+    "digamma",
+    "erfc",
+    "erfcx",
+    "erfinv",
+    "gammaln",
+    "i0",
+    "i0e",
+    "i1",
+    "i1e",
+    "log_ndtr",
+    "ndtri",
+]
+
+
+@pytest.mark.parametrize("name", SPECIALS)
+def test_special_functions_are_pytorchs_far_and_wide(cuda, name):
+    points = np.array([1e-9, 0.02, 0.31, 0.49, 0.77, 0.9999, 3.3, 19.5, 20.5, 25.1, 170.2])
+    points = np.concatenate([points, -points])
+    leaf, x = torch.tensor(points, requires_grad=True), ad.to_tensor(points, stop_gradient=False)
+    expected = getattr(torch.special, name)(leaf)
+    found = getattr(special, name.replace("gammaln", "lgamma"))(x)
+    np.testing.assert_allclose(found.numpy(), expected.detach(), 1e-12)
+    # PyTorch's own slopes cancel, or sum shorter series.
+    slopes = ad.grad(found.sum(), x)[0].numpy(), torch.autograd.grad(expected.sum(), leaf)[0]
+    np.testing.assert_allclose(*slopes, 1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "bool", "int64"])
+def test_triangles_of_a_cut_matrix(cuda, dtype):
+    values = np.arange(70).reshape(2, 5, 7).astype(dtype)
+
+    def main():
+        x = ad.shard_tensor(values, ad.init_mesh(a=2, b=2), [ad.Shard(1), ad.Shard(2)])
+        for k in (-2, 0, 3):
+            np.testing.assert_array_equal(ad.tril(x, k).numpy(), np.tril(values, k))
+            np.testing.assert_array_equal(ad.triu(x, k).numpy(), np.triu(values, k))
+
+    ad.testing.simulate(main, 4)

@@ -65,3 +65,10 @@ def test_round_to_decimals(decimals, dtype):
 def test_round_leaves_alone_what_would_overflow():
     assert ad.round(ad.full(1, 60000, "float16"), decimals=3).item() == 60000
     assert ad.round(np.array(1e306), decimals=5).item() == 1e306
+
+
+def test_complex_keeps_its_parts_apart():
+    parts = np.array([[1, np.inf, -0.0, np.nan], [np.inf, 2, -0.0, 3]], "float32")
+    found = torch.complex(*map(ad.to_tensor, parts)).numpy()
+    assert found.dtype == "complex64"
+    assert np.stack([found.real, found.imag]).tobytes() == parts.tobytes()

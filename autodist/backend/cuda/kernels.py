@@ -20,6 +20,7 @@ from autodist.layout.dtypes import (
     DType,
     accumulator,
     bfloat16,
+    bool_,
     float16,
     float32,
     float64,
@@ -200,6 +201,23 @@ def _lower(gpu: Gpu, call: Call) -> Kernel | None:
     return partial(gpu.lowered, half=half) if fits and is_small else None
 
 
+def _triangle(gpu: Gpu, call: Call) -> Kernel | None:
+    """Compares each element's row and column, as far as float32 can count them."""
+    frame, k, dtype = call.frame, call.attrs["k"], call.frame.dtype
+    rows, columns = frame.output_boxes[0][-2:]
+    if not (is_float(dtype) or dtype == bool_) or max(rows.stop, columns.stop) + abs(k) > 2**24:
+        return None
+    compute = float64 if dtype == float64 else float32
+
+    def kernel(x: Array) -> Array:
+        diagonal = gpu.constant(np.arange, rows.start + k, rows.stop + k)[:, None]
+        column = gpu.constant(np.arange, columns.start, columns.stop)
+        pair = (column, diagonal) if call.attrs["upper"] else (diagonal, column)
+        return gpu.pointwise.run("unless_less", compute, dtype, frame.shape, x, *pair)
+
+    return kernel
+
+
 def _adam(gpu: Gpu, *operands: Any) -> list[Array]:
     coefficients, arrays = adam_coefficients(*operands[:7]), map(gpu.packed, operands[7:])
     ahead, dtype = gpu.casts_ahead, operands[7].dtype
@@ -287,5 +305,6 @@ KERNELS: dict[str, Kernel] = {
 MAKERS: dict[str, Callable[[Gpu, Call], Kernel | None]] = {
     **{name: partial(_in_one_dtype, name) for name in ("adam", "norm", "norm_grad")},
     "lower": _lower,
+    "triangle": _triangle,
 }
 """What makes a kernel for one kind of call. They come before all others."""

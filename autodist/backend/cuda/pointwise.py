@@ -163,6 +163,8 @@ class Pointwise:
             name = "number_pow"
         name = f"tanh_{name}" if call.attrs.get("tanh") else name
         run = partial(self.run, name, compute, frame.dtype, frame.shape)
+        if name == "bessel_i":
+            return lambda x: run(x, call.attrs["order"], call.attrs["scaled"])
         if name == "clip":
             return partial(_clip, run)
         if name in _COMPARISONS and compute != call.compute:

@@ -9,6 +9,7 @@ from autodist.core.tensor import Tensor, as_tensor
 from autodist.layout import dtypes
 from autodist.nn.functional.precision import rounded_once, widened
 from autodist.ops.array.creation import place_of
+from autodist.ops.array.elementwise import rounded_for
 from autodist.ops.array.views import write
 from autodist.ops.distributed.placing import reduced
 from autodist.ops.hints import TensorLike
@@ -159,22 +160,21 @@ def threshold(input: TensorLike, threshold: float, value: float, inplace: bool =
     """`x` where it exceeds `threshold`, and `value` elsewhere."""
     x = reduced(as_tensor(input))
     (value,) = _for_dtype(x, value)
-    return piecewise_linear(ops.where(x <= threshold, value, x))
+    return piecewise_linear(fused.threshold(x, x.detach(), rounded_for(threshold, x), value))
 
 
 def hardshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
     """0 where `abs(x)` is at most `lambd`, and `x` elsewhere."""
     x = reduced(as_tensor(input))
-    return piecewise_linear(ops.where(ops.abs(x.detach()) <= lambd, 0, x))
+    return piecewise_linear(fused.outside(x, x.detach(), rounded_for(lambd, x)))
 
 
 def softshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
     """`x` moved towards 0 by `lambd`, and 0 where it is no farther than that."""
     if lambd < 0:
         raise ValueError(f"softshrink: lambd is {lambd}; give 0 or more.")
-    x = reduced(as_tensor(input))
-    moved = ops.where(x > 0, x - float(lambd), x + float(lambd))
-    return piecewise_linear(ops.where(ops.abs(x.detach()) <= lambd, 0, moved))
+    x = as_tensor(input)
+    return fused.softshrink(x, rounded_for(float(lambd), x))
 
 
 @rounded_once

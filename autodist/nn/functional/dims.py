@@ -2,10 +2,11 @@
 
 from typing import TypeVar
 
+D = TypeVar("D")
 T = TypeVar("T")
 
 
-def dim_or_axis(name: str, dim: int | None, axis: int | None, default: T) -> int | T:
+def dim_or_axis(name: str, dim: D | None, axis: D | None, default: T) -> D | T:
     """Whichever of the two spellings was given."""
     if dim is not None and axis is not None:
         raise TypeError(

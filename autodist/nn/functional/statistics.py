@@ -8,11 +8,12 @@ from typing import Any
 from autodist import ops
 from autodist.core.modes import no_grad
 from autodist.core.tensor import Tensor, as_tensor
+from autodist.nn.functional.dims import dim_or_axis
 from autodist.nn.functional.precision import widened
 from autodist.ops.array.views import overwrite, write
 from autodist.ops.distributed.placing import clone, reduced
 from autodist.ops.hints import Axes, TensorLike
-from autodist.ops.nn.channel_norms import channel_moments, channel_norm, normalised
+from autodist.ops.nn.channel_norms import channel_moments, channel_norm, normalised, weighted_sum
 from autodist.ops.nn.pools import window_sum
 from autodist.ops.rules import checked_int, floating
 
@@ -33,7 +34,7 @@ def _track(running: Any, now: Tensor, momentum: Tensor | float, correction: floa
     """Moves a running statistic towards `now * correction`, averaged over any samples."""
     if running is not None:
         now = ops.mean(now, 0) if now.ndim > 1 else now
-        overwrite(running, widened(running) * (1 - momentum) + now * (momentum * correction))
+        overwrite(running, weighted_sum(widened(running), 1 - momentum, now, momentum * correction))
 
 
 def _normalised(
@@ -156,9 +157,7 @@ def normalize(
     axis: Axes | None = None,
 ) -> Tensor:
     """`x` divided by its `p`-norm along `dim`, by default 1, or by `eps` if that is larger."""
-    if dim is not None and axis is not None:
-        raise TypeError(f"normalize: got both dim={dim} and axis={axis}; give one.")
-    axes = next(each for each in (dim, axis, 1) if each is not None)
+    axes = dim_or_axis("normalize", dim, axis, 1)
     input = as_tensor(input)
     x = widened(input) if input.ndim else ops.reshape(widened(input), 1)
     norms = ops.linalg.vector_norm(x, axis=axes, keepdims=True, ord=p)

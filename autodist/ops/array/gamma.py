@@ -4,16 +4,16 @@ NumPy has none of them, so the kernels sum series, in float64.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from autodist.backend.base import Array
 from autodist.core.op import Draw, Sample
-from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.dtypes import DType
 from autodist.ops.array.elementwise import sign
-from autodist.ops.rules import ORDERED, POSITIVE, binary, elementwise, floating, unary
+from autodist.ops.rules import ORDERED, POSITIVE, binary, elementwise, floating, fused_on_gpu, unary
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 """B2, B4 and so on."""
@@ -85,7 +85,7 @@ def _zeta_kernel(xp: Any, s: Any, q: Any) -> Array:
 lgamma = unary(
     "lgamma",
     kernel=_lgamma_kernel,
-    vjp=lambda g, x: g * digamma(x),
+    vjp=lambda g, x: _lgamma_grad(g, x),
     takes=ORDERED,
     dtypes=in_double,
     samples=POSITIVE + _NEGATIVE,
@@ -93,20 +93,37 @@ lgamma = unary(
 digamma = unary(
     "digamma",
     kernel=_digamma_kernel,
-    vjp=lambda g, x: g * zeta(2, x),
+    vjp=lambda g, x: _digamma_grad(g, x),
     takes=ORDERED,
     dtypes=in_double,
     samples=POSITIVE + _NEGATIVE,
 )
-
-
 zeta = binary(
     "zeta",
     kernel=_zeta_kernel,
-    vjp={"y": lambda g, x, y: -g * x * zeta(x + 1, y)},
+    vjp={"y": lambda g, x, y: _zeta_grad(g, y, x)},
     takes=ORDERED,
     dtypes=in_double,
     samples=(Sample(2.5, Draw((5, 3), 0.5, 3)), Sample(3, Draw((4,), -1.8, -1.2))),
+)
+_lgamma_grad = fused_on_gpu(
+    "lgamma_grad",
+    "upstream x",
+    lambda g, x: g * digamma(x),
+    lambda xp, g, x: g * _digamma_kernel(xp, x),
+)
+_digamma_grad = fused_on_gpu(
+    "digamma_grad",
+    "upstream x",
+    lambda g, x: g * zeta(2, x),
+    lambda xp, g, x: g * _zeta_kernel(xp, 2, x),
+)
+_zeta_grad = fused_on_gpu(
+    "zeta_grad",
+    "upstream y x",
+    lambda g, y, x: -g * x * zeta(x + 1, y),
+    lambda xp, g, y, x: -g * x * _zeta_kernel(xp, x + 1, y),
+    settings=[2.5],
 )
 
 
@@ -124,8 +141,11 @@ def _bessel_kernel(xp: Any, x: Array, order: int, scaled: bool) -> Array:
     return xp.copysign(value, x) if order % 2 else value
 
 
-def _bessel_vjp(g: Tensor, x: Tensor, out: Tensor, order: int, scaled: bool) -> Tensor:
-    below, above = (bessel(x, order=each, scaled=scaled) for each in (abs(order - 1), order + 1))
+def _bessel_slope(
+    function: Callable[..., Any], sign: Callable[..., Any], g: Any, x: Any, *rest: Any
+) -> Any:
+    out, order, scaled = rest
+    below, above = (function(x, order=each, scaled=scaled) for each in (abs(order - 1), order + 1))
     slope = (below + above) / 2
     return g * (slope - sign(x) * out if scaled else slope)
 
@@ -133,7 +153,7 @@ def _bessel_vjp(g: Tensor, x: Tensor, out: Tensor, order: int, scaled: bool) -> 
 bessel = elementwise(
     "bessel_i",
     kernel=_bessel_kernel,
-    vjp=_bessel_vjp,
+    vjp=lambda g, x, out, order, scaled: _bessel_grad(g, x, out, order, scaled),
     takes=ORDERED,
     dtypes=in_double,
     samples=(
@@ -142,3 +162,10 @@ bessel = elementwise(
     ),
 )
 """The modified Bessel function of the first kind; if `scaled`, times `exp(-abs(x))`."""
+_bessel_grad = fused_on_gpu(
+    "bessel_i_grad",
+    "upstream x y order scaled",
+    partial(_bessel_slope, bessel, sign),
+    lambda xp, *arrays: _bessel_slope(partial(_bessel_kernel, xp), xp.sign, *arrays),
+    settings=[1, True],
+)

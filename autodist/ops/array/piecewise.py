@@ -1,6 +1,8 @@
 """Elementwise ops with steps or corners: rounding, remainders, signs and `clip`."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +14,7 @@ from autodist.layout import dtypes
 from autodist.ops.array.elementwise import (
     astype,
     flat,
-    greater,
     isfinite,
-    less,
     rounded_for,
     sign,
     where,
@@ -139,8 +139,14 @@ def _clip_kernel(xp: Any, x: Array, low: Any, high: Any) -> Array:
 def _inside(g: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     if low is None and high is None:
         return g
-    low = -math.inf if low is None else rounded_for(low, x)
-    return _clip_grad(g, x, low, math.inf if high is None else rounded_for(high, x))
+    return _clip_grad(g, x, *_bounds(x, low, high))
+
+
+def _bounds(x: Tensor, low: Any, high: Any) -> tuple[Any, Any]:
+    return (
+        -math.inf if low is None else rounded_for(low, x),
+        math.inf if high is None else rounded_for(high, x),
+    )
 
 
 _clip_grad = fused_vjp(
@@ -152,19 +158,33 @@ _clip_grad = fused_vjp(
 )
 
 
-def _below(g: Tensor, x: Tensor, low: Tensor, high: Any) -> Tensor:
-    return where(less(x, low) if high is None else less(x, low) & (low <= high), g, 0)
+def _below(where: Callable[..., Any], g: Any, x: Any, low: Any, high: Any) -> Any:
+    return where((x < low) & (low <= high), g, 0)
 
 
-def _above(g: Tensor, x: Tensor, low: Any, high: Tensor) -> Tensor:
-    return where(greater(x, high) if low is None else greater(x, high) | (high < low), g, 0)
+def _above(where: Callable[..., Any], g: Any, x: Any, low: Any, high: Any) -> Any:
+    return where((x > high) | (high < low), g, 0)
+
+
+def _bound_vjp(name: str, formula: Callable[..., Any]) -> Callable[..., Tensor]:
+    fused = fused_on_gpu(
+        name,
+        "upstream x low high",
+        partial(formula, where),
+        lambda xp, *arrays: formula(xp.where, *arrays),
+    )
+    return lambda g, x, low, high: fused(g, x, *_bounds(x, low, high))
 
 
 _clip = elementwise(
     "clip",
     "x low high",
     kernel=_clip_kernel,
-    vjp={"x": _inside, "low": _below, "high": _above},
+    vjp={
+        "x": _inside,
+        "low": _bound_vjp("low_bound_grad", _below),
+        "high": _bound_vjp("high_bound_grad", _above),
+    },
     takes=ORDERED,
     samples=(
         Sample(Draw((5, 3)), Draw((3,), -2, 0.5), Draw((5, 1), -0.5, 2)),

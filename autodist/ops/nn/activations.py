@@ -9,7 +9,7 @@ from autodist.core.op import Draw, Sample
 from autodist.core.tensor import Tensor
 from autodist.ops.array.elementwise import exp, flat, tanh, where
 from autodist.ops.array.transcendental import logaddexp
-from autodist.ops.rules import ORDERED, PAIRS, REAL, elementwise, floating, fused_vjp
+from autodist.ops.rules import ORDERED, PAIRS, REAL, elementwise, floating, fused_on_gpu, fused_vjp
 from autodist.plan.signature import Placed
 
 
@@ -90,11 +90,18 @@ leaky_relu = elementwise(
     kernel=_leaky_kernel,
     vjp={
         "x": lambda g, x, slope: _leaky_relu_grad(g, x, slope),
-        "slope": lambda g, x: where(x > 0, 0, g * x),
+        "slope": lambda g, x: _slope_grad(g, x, x),
     },
     takes=ORDERED,
     dtypes=floating,
     samples=PAIRS[:3],
+)
+_slope_grad = fused_on_gpu(
+    "slope_grad",
+    "upstream x scaled",
+    lambda g, x, scaled: where(x > 0, 0, g * scaled),
+    lambda xp, g, x, scaled: xp.where(x > 0, 0, g * scaled),
+    (-2, 2),
 )
 # With a fixed slope that is not negative, the result has the sign of `x`. So the tape keeps only
 # the result, as the next layer does anyway.
@@ -114,7 +121,7 @@ _leaky_relu_grad = elementwise(
     vjp={
         "upstream": lambda g, x, slope: _leaky_relu_grad(g, x, slope),
         "x": flat,
-        "slope": lambda g, upstream, x: where(x > 0, 0, g * upstream),
+        "slope": lambda g, upstream, x: _slope_grad(g, x, upstream),
     },
     samples=_samples(Draw((3,))),
 )
@@ -211,6 +218,31 @@ _hardtanh_grad = elementwise(
     kernel=_between,
     vjp={"upstream": lambda g, x, low, high: _hardtanh_grad(g, x, low, high), "x": flat},
     samples=_samples(-1.0, 2.0),
+)
+threshold = elementwise(
+    "threshold",
+    "values x limit other",
+    kernel=lambda xp, values, x, limit, other: xp.where(x <= limit, other, values),
+    vjp={"values": lambda g, x, limit: threshold(g, x, limit, 0), "x": flat},
+    aside="x limit",
+    takes=ORDERED,
+    samples=_samples(0.5, -3.0),
+)
+outside = elementwise(
+    "outside",
+    "values x width",
+    kernel=lambda xp, values, x, width: xp.where(xp.abs(x) <= width, 0, values),
+    vjp={"values": lambda g, x, width: outside(g, x, width), "x": flat},
+    complex_vjp="same",
+    aside="x width",
+    samples=_samples(2.0),
+)
+softshrink = _activation(
+    "softshrink",
+    "x width",
+    lambda xp, x, width: xp.where(xp.abs(x) <= width, 0, x - xp.copysign(width, x)),
+    2.0,
+    x=lambda g, x, width: outside(g, x, width),
 )
 hardsigmoid = _activation(
     "hardsigmoid",

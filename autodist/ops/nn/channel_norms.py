@@ -25,7 +25,7 @@ from autodist.ops.array.elementwise import astype
 from autodist.ops.array.rearranging import repeat
 from autodist.ops.array.shape import stack
 from autodist.ops.distributed.placing import reduced
-from autodist.ops.rules import floating
+from autodist.ops.rules import floating, fused_on_gpu
 from autodist.plan.signature import Dims, Signature
 
 
@@ -152,6 +152,10 @@ def channel_moments(x: Tensor, pooled: bool, members: int | None) -> tuple[Tenso
         total = _group_sums(astype(x, _wide(1, x.dtype)[1], copy=False), pooled, members)
         mean = reduced(total / _count(x.shape, pooled, members))
         return mean, reduced(_moments(x, mean, pooled=pooled, members=members)[1])
+
+
+weighted_sum = fused_on_gpu("weighted_sum", "x a y b", lambda x, a, y, b: x * a + y * b)
+"""What moves a running statistic."""
 
 
 def _norm_rule(x: Spec, *_: Spec | None, pooled: bool, members: int | None) -> Signature:

@@ -8,7 +8,7 @@ from autodist.core.tensor import Tensor
 from autodist.ops.array.elementwise import abs, log, sign, squared_error_grad, where
 from autodist.ops.array.piecewise import clip
 from autodist.ops.nn.activations import sigmoid
-from autodist.ops.rules import PAIRS, elementwise, fused_vjp
+from autodist.ops.rules import PAIRS, elementwise, fused_on_gpu, fused_vjp
 
 _ANY, _SHARES = Draw((5, 3)), Draw((5, 3), 0.05, 0.95)
 _LEAST_LOG, _TINY = -100, 1e-12
@@ -57,10 +57,14 @@ logit_loss = elementwise(
     "logit_loss",
     "x y",
     kernel=lambda xp, x, y: y * xp.logaddexp(-x, 0) + (1 - y) * xp.logaddexp(x, 0),
-    vjp={"x": lambda g, x, y: _logit_loss_grad(g, x, y), "y": lambda g, x: -g * x},
+    vjp={
+        "x": lambda g, x, y: _logit_loss_grad(g, x, y),
+        "y": lambda g, x: _logit_target_grad(g, x),
+    },
     samples=(Sample(_ANY, _SHARES),),
 )
 """The cross-entropy of `sigmoid(x)` and `y`."""
+_logit_target_grad = fused_on_gpu("logit_target_grad", "upstream x", lambda g, x: -g * x)
 _logit_loss_grad = fused_vjp(
     "logit_loss_grad",
     "upstream x y",
@@ -87,11 +91,18 @@ probability_loss = elementwise(
     kernel=_probability_kernel,
     vjp={
         "p": lambda g, p, y: _probability_loss_grad(g, p, y),
-        "y": lambda g, p: g * (_floored_log(1 - p) - _floored_log(p)),
+        "y": lambda g, p: _probability_target_grad(g, p),
     },
     samples=(Sample(_SHARES, _SHARES),),
 )
 """The cross-entropy of `p` and `y`, with logarithms that stop at -100."""
+_probability_target_grad = fused_on_gpu(
+    "probability_target_grad",
+    "upstream p",
+    lambda g, p: g * (_floored_log(1 - p) - _floored_log(p)),
+    lambda xp, g, p: g * (_probability_kernel(xp, p, 1) - _probability_kernel(xp, p, 0)),
+    (0.05, 0.95),
+)
 _probability_loss_grad = fused_vjp(
     "probability_loss_grad",
     "upstream p y",

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from autodist.core.context import current, setting
+from autodist.core.context import IN_A_VJP, current, setting
 from autodist.core.interpreters import Interpreter
 from autodist.core.node import Node
 from autodist.core.tensor import Placeholder, Tensor
@@ -158,4 +158,4 @@ def outputs_of(op: Any, result: Any) -> Sequence[Tensor]:
 
 def as_differentiation() -> setting:
     """The modes in which a VJP is written to run."""
-    return setting(autocast=None, excerpt=None, mean=None)
+    return setting(**IN_A_VJP)

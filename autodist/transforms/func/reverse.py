@@ -7,7 +7,7 @@ from typing import Any
 from autodist.autograd.engine import propagate, settled
 from autodist.autograd.function import applied
 from autodist.autograd.hooks import hooked
-from autodist.core.context import current, setting
+from autodist.core.context import IN_A_VJP, current, setting
 from autodist.core.dispatch import CUSTOM_OPS, Op, resolved, taped
 from autodist.core.node import Leaf, Node
 from autodist.core.tensor import Placeholder, Tensor, in_place_of, needs_gradient
@@ -148,7 +148,7 @@ def linearized(
         def arrive(leaf: Node, terms: list[Tensor], _: Any) -> None:
             totals[leaf] = hooked(leaf, settled(terms, leaf.spec.reduced))
 
-        with Unwrapping(level).pushed(autocast=None, excerpt=None, mean=None, in_backward=True):
+        with Unwrapping(level).pushed(in_backward=True, **IN_A_VJP):
             propagate(seeds, set(leaves), arrive, lambda: None, retain=retain)
         found = [level.unwrap(totals.get(leaf)) for leaf in leaves]
         return [zeros_like(x) if g is None else g._snapshot() for x, g in zip(primals, found)]
