@@ -147,6 +147,10 @@ class Backend:
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype)
 
+    def in_dtype(self, array: Array | None, dtype: DType) -> Array:
+        """`array` itself, unless it must be cast."""
+        return array if array is None or array.dtype == dtype else self.cast(array, dtype)
+
     @np.errstate(all="ignore")
     def combine(self, kind: ReduceType, parts: Sequence[Array], out: Array = None) -> Array:
         """Reduces two or more parts in their order. `out` may be one of the first two."""
@@ -184,8 +188,7 @@ class Backend:
         return out
 
     def _runs(self, counts: Sequence[int]) -> Iterable[tuple[int, slice]]:
-        ends = () if self.device == "meta" else accumulate(counts, initial=0)
-        return enumerate(starmap(slice, pairwise(ends)))
+        return enumerate(runs_of(counts))
 
     def multiply_into(self, out: Array, x: Array, y: Array) -> None:
         """Writes the product of two matrices to a contiguous third."""
@@ -210,6 +213,11 @@ class Backend:
             return slot.reshape(-1).view(np.uint8), None
         packed = np.empty(slot.shape, slot.dtype)
         return packed.reshape(-1).view(np.uint8), lambda: self.copy_into(slot, packed)
+
+
+def runs_of(counts: Sequence[int]) -> Iterable[slice]:
+    """Consecutive slices of these lengths."""
+    return starmap(slice, pairwise(accumulate(counts, initial=0)))
 
 
 def bad_id(op: str, found: int, vocabulary: int) -> IndexError:

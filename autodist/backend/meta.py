@@ -1,7 +1,7 @@
 """The meta device: buffers that have a size and no memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -101,3 +101,6 @@ class MetaBackend(Backend):
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return self.empty(array.shape, dtype)
+
+    def _runs(self, counts: Sequence[int]) -> Iterable[tuple[int, slice]]:
+        return ()

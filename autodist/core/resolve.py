@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -210,8 +211,7 @@ def _with_casts(
         return lambda *arrays: asarray(kernel(*arrays), result)
 
     def stored_as(array: Any, dtype: dtypes.DType) -> Any:
-        array = asarray(array)
-        return array if array.dtype == dtype else backend.cast(array, dtype)
+        return backend.in_dtype(asarray(array), dtype)
 
     finish = stored_as if narrows else asarray
 
@@ -238,7 +238,7 @@ def _team_kernel(
         for position in casts:
             arrays[position] = cast(arrays[position], compute)
         pairs = zip(kernel(team, *arrays), results, strict=True)
-        return [y if y.dtype == dtype else cast(y, dtype) for y, dtype in pairs]
+        return list(starmap(team.backend.in_dtype, pairs))
 
     return run
 

@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from autodist.backend import backend_for
-from autodist.backend.base import Array, Kernel
+from autodist.backend.base import Array, Kernel, runs_of
 from autodist.comm import collectives
 from autodist.comm.channel import Channel
 from autodist.comm.header import UNKNOWN, Call
@@ -108,7 +108,10 @@ class Team:
         (out,) = self._blanks([((sum(received), *rows.shape[1:]), rows.dtype)])
         if backend.device == "meta":
             return out
-        pieces, slots = _runs(rows, sent), _runs(out, received)
+        pieces, slots = (
+            [rows[run] for run in runs_of(sent)],
+            [out[run] for run in runs_of(received)],
+        )
         backend.copy_into(slots[own], pieces[own])
         if (channel := self._channel) is not None:
             trade = backend, "all_to_all", self.group, pieces, slots, bound
@@ -127,11 +130,6 @@ class Team:
         for observer in self._observers:
             what = name, self.axes, nbytes, self._op, self._spec, self._spec
             observer(CommEvent(*what, group=tuple(ranks), overlaps=overlaps))
-
-
-def _runs(rows: Array, counts: Sequence[int]) -> list[Array]:
-    ends = np.cumsum([0, *counts]).tolist()
-    return [rows[start:stop] for start, stop in pairwise(ends)]
 
 
 class Teamwork:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from autodist.backend import blocks
-from autodist.backend.base import Array, Backend, Frame
+from autodist.backend.base import Array, Frame
 from autodist.backend.blocks import Block
 from autodist.backend.meta import MetaArray
 from autodist.core.team import Blank, Team
@@ -209,10 +209,10 @@ class Attention:
 
     def _for_travel(self, side: _Side) -> _Side:
         dtype = self._travel_dtype()
-        return side._replace(arrays=[_cast(self._backend, x, dtype) for x in side.arrays])
+        return side._replace(arrays=[self._backend.in_dtype(x, dtype) for x in side.arrays])
 
     def _narrowed(self, out: Array, top: Array, total: Array) -> list[Array]:
-        return [_cast(self._backend, out, self._dtype), top, total]
+        return [self._backend.in_dtype(out, self._dtype), top, total]
 
     def _zeros(self, side: _Side, count: int) -> _Side:
         zeros = [self._backend.full(x.shape, 0, self._wide) for x in side.arrays[:count]]
@@ -227,7 +227,7 @@ class Attention:
     def _add(self, totals: _Side, terms: Sequence[Array]) -> None:
         if not self._is_meta:
             for total, term in zip(totals.arrays, terms, strict=True):
-                total += _cast(self._backend, term, self._wide)
+                total += self._backend.in_dtype(term, self._wide)
 
     def _merge(self, results: _Side, block: Sequence[Array]) -> None:
         if self._is_meta:
@@ -239,7 +239,7 @@ class Attention:
         old, new = total * xp.exp(top - origin), new_total * xp.exp(new_top - origin)
         top[...], total[...] = highest, xp.where(old + new == 0, 1, old + new)
         out *= (old / total)[..., None]
-        out += _cast(self._backend, new_out, self._wide) * (new / total)[..., None]
+        out += self._backend.in_dtype(new_out, self._wide) * (new / total)[..., None]
 
     def _attend(self, queries: _Side, keys: _Side) -> Sequence[Array]:
         if self._is_meta:
@@ -262,16 +262,14 @@ class Attention:
             mask = _view(mask, queries.dim + 1, keys.span)
         if (kernel := backend.fused(name, self._dtype)) is None:
             kernel = backend.fused(name, self._wide) or partial(getattr(blocks, name), backend.xp)
-            q, k, v, mask, *saved = (_cast(backend, x, self._wide) for x in (q, k, v, mask, *saved))
+            q, k, v, mask, *saved = (
+                backend.in_dtype(x, self._wide) for x in (q, k, v, mask, *saved)
+            )
         if k.shape[:-3] != q.shape[:-3]:
             k, v = (backend.xp.broadcast_to(x, q.shape[:-3] + x.shape[-3:]) for x in (k, v))
         box = (*whole.box[:-2], queries.span, keys.span)
         segments = None if q_ids is None else (q_ids, k_ids)
         return kernel(q, k, v, whole._replace(box=box, mask=mask, segments=segments), *saved)
-
-
-def _cast(backend: Backend, x: Array, dtype: DType) -> Array:
-    return x if x is None or x.dtype == dtype else backend.cast(x, dtype)
 
 
 def _summed_to(grad: Array, x: Array) -> Array:

@@ -134,4 +134,4 @@ def _widened(team: Team, *arrays: Array) -> list[Array]:
 
 
 def _cast(team: Team, dtype: Any, *arrays: Array) -> list[Array]:
-    return [x if x.dtype == dtype else team.backend.cast(x, dtype) for x in arrays]
+    return [team.backend.in_dtype(x, dtype) for x in arrays]
