@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import options
 
-import autodist as ad
-
 with options.needing("finetune"):
     from jinja2 import TemplateError
 
@@ -53,8 +51,8 @@ def read(
                 raise ValueError(f"line {number}: {str(error).rstrip('.')}.") from None
     if not rows:
         raise ValueError('it has no rows; write lines such as {"text": "..."}.')
-    if cut and ad.get_rank() == 0:
-        print(f"--context {context} cuts {cut} of {len(rows)} rows short.", file=sys.stderr)
+    if cut:
+        options.remark(f"--context {context} cuts {cut} of {len(rows)} rows short.")
     return rows
 
 

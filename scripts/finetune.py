@@ -44,8 +44,6 @@ def parse() -> argparse.Namespace:
     args = options.parsed(parser)
     if ad.get_world_size() % args.tp:
         options.refuse(f"--tp {args.tp} needs a multiple of that many ranks; see mpiexec -n.")
-    if args.log and args.log.resolve() == args.data.resolve():
-        options.refuse("--log would overwrite --data; give it another file.")
     return args
 
 

@@ -67,8 +67,8 @@ class Run:
             if single["step"] > (-1 if newest is None else newest):
                 newest = ad.checkpoint.load(folder, state)["step"]
         self.steps = newest or 0
-        if newest is not None and ad.get_rank() == 0:
-            print(f"Resuming from {folder}, after {newest} steps.", file=sys.stderr)
+        if newest is not None:
+            options.remark(f"Resuming from {folder}, after {newest} steps.")
         return newest is not None
 
     def train(self, step: Callable[[], Figures]) -> bool:
@@ -140,11 +140,6 @@ def show_sample(text: str) -> None:
     if ad.get_rank() == 0:
         sys.stdout.reconfigure(errors="replace")
         print("Sample:\n" + "".join(c if c.isprintable() or c == "\n" else "?" for c in text))
-
-
-def say(text: str) -> None:
-    if ad.get_rank() == 0:
-        print(text, flush=True)
 
 
 def join_stages(model: ad.nn.Module, strategy: ad.parallel.Strategy) -> None:

@@ -1,4 +1,4 @@
-"""The command line of train.py, and the flags that finetune.py shares with it."""
+"""The command line of train.py, and the flags and messages that finetune.py shares with it."""
 
 import argparse
 import contextlib
@@ -16,6 +16,18 @@ import autodist as ad
 def refuse(message: str) -> NoReturn:
     """Ends the job. Every rank sees the same mistake, and one says so."""
     sys.exit(f"{Path(sys.argv[0]).name}: {message}" if ad.get_rank() == 0 else 1)
+
+
+def remark(text: str) -> None:
+    """Says once, on standard error, what every rank has found."""
+    if ad.get_rank() == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
+def say(text: str) -> None:
+    """Prints once a result that every rank has."""
+    if ad.get_rank() == 0:
+        print(text, flush=True)
 
 
 @contextlib.contextmanager
@@ -50,6 +62,11 @@ def _can_hold_files(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
+def _are_one_file(first: Path | None, second: Path | None) -> bool:
+    exist = all(path and os.path.isfile(path) for path in (first, second))
+    return exist and os.path.samefile(first, second)
+
+
 def within(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= kind(text) < high:
@@ -62,12 +79,11 @@ def within(kind: type, low: float, high: float = float("inf")) -> Callable[[str]
 
 def _warn_of_idle_ranks(args: argparse.Namespace, data_parallel: int) -> None:
     needed = data_parallel * (args.microbatches if args.pp > 1 else 1)
-    if data_parallel > 1 and args.batch < needed and ad.get_rank() == 0:
+    if data_parallel > 1 and args.batch < needed:
         when = f" under --microbatches {args.microbatches}" if args.pp > 1 else ""
-        print(
+        remark(
             f"train.py: warning: --batch {args.batch} leaves some of the {data_parallel} "
-            f"data-parallel ranks without a sequence{when}; give --batch {needed} or more.",
-            file=sys.stderr,
+            f"data-parallel ranks without a sequence{when}; give --batch {needed} or more."
         )
 
 
@@ -83,14 +99,12 @@ def machine(args: argparse.Namespace) -> ad.parallel.Machine | None:
 
 def searched(args: argparse.Namespace, *problem: Any) -> ad.parallel.Strategy:
     """The strategy for --auto, which it also prints."""
-    if ad.get_rank() == 0:
-        print("Searching for a plan...", file=sys.stderr, flush=True)
+    remark("Searching for a plan...")
     try:
         strategy = ad.parallel.search(*problem, machine=machine(args))
     except MemoryError as error:
         refuse(str(error))
-    if ad.get_rank() == 0:
-        print(f"{strategy}\n\n{strategy.code()}", flush=True)
+    say(f"{strategy}\n\n{strategy.code()}")
     return strategy
 
 
@@ -127,6 +141,9 @@ def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
         refuse("--keep would have no saves to keep; add --checkpoint DIR.")
     if args.log and (args.log.is_dir() or not args.log.parent.is_dir()):
         refuse(f"cannot write --log {args.log}; give a file in a folder that exists.")
+    for name in ("text", "tokens", "data"):
+        if _are_one_file(args.log, vars(args).get(name)):
+            refuse(f"--log would overwrite --{name}; give it another file.")
     for flag, folder in (("--checkpoint", args.checkpoint), ("--export", args.export)):
         if folder and not _can_hold_files(folder):  # found now, and not when the work is done
             refuse(f"cannot write {flag} {folder}; give a folder that you may write to.")

@@ -146,10 +146,7 @@ def fill(model: nn.Module, source: Source) -> None:
 
 
 def _fill_from_whole(model: nn.Module, source: Source, name: str) -> None:
-    if ad.get_rank() == 0:
-        print(
-            f"No safetensors file has {name}, so each rank loads the whole model.", file=sys.stderr
-        )
+    options.remark(f"No safetensors file has {name}, so each rank loads the whole model.")
     whole, report = transformers.AutoModelForCausalLM.from_pretrained(
         source.folder, output_loading_info=True, ignore_mismatched_sizes=True
     )

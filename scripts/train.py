@@ -167,12 +167,12 @@ def dry_run(args: Namespace) -> None:
     stages = strategy.mesh_shape.get("pp", 1) if strategy else args.pp
     for rank in sorted({0, ranks - ranks // stages}):  # a pipeline's ends differ the most
         report = ad.debug.dry_run(partial(run, 2), ranks, rank, machine=machine)
-        loop.say(f"{size:,} parameters; compute and traffic are for two steps.\n{report}\n")
+        options.say(f"{size:,} parameters; compute and traffic are for two steps.\n{report}\n")
         if machine and not rank:
             first = ad.debug.dry_run(partial(run, 1), ranks, machine=machine)
             seconds = report.seconds - first.seconds
     if machine:
-        loop.say(f"step time {seconds:.6g} s")
+        options.say(f"step time {seconds:.6g} s")
 
 
 if __name__ == "__main__":

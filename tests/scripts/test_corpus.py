@@ -18,6 +18,7 @@ from tests.support.models import gpt
 
 import corpus  # isort: skip  the line above puts scripts/ on the path
 import gpt2  # isort: skip
+import options  # isort: skip
 from token_file import TokenFile  # isort: skip
 
 TRAIN = jobs.ROOT / "scripts" / "train.py"
@@ -180,6 +181,15 @@ def test_an_id_that_the_sample_missed_is_found_when_it_is_read(tmp_path):
 def test_bad_flags_get_a_message(flags, message, tmp_path):
     job, _ = train(tmp_path, *flags)
     assert job.returncode != 0 and message in job.stderr
+
+
+@pytest.mark.parametrize("flag", ["--text", "--tokens"])
+def test_the_log_never_overwrites_the_input_under_any_name(flag, tmp_path, monkeypatch):
+    path, log = written(tmp_path, b"input"), tmp_path / "log"
+    log.hardlink_to(path)
+    monkeypatch.setattr(sys, "argv", ["train.py", flag, str(path), "--log", str(log)])
+    with pytest.raises(SystemExit, match=f"would overwrite {flag}"):
+        options.parse()
 
 
 @pytest.mark.mpi
