@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import work
 from ported import PACKAGES
-from sweep_jobs import magnitude
 
 SIZES = {"few": (1024, 512, 1024, 8), "many": (1024, 256, 256, 64)}
 """Tokens, width, hidden width and experts. Each token takes two."""
@@ -53,4 +52,4 @@ def mixture(side: str, size: str, form: str = "") -> work.Job:
         return torch.autograd.grad(layer(x) if side == "torch" else layer(x)[0], inputs, g)[0]
 
     cost = {"flops": 3 * 2 * 2 * tokens * 3 * width * hidden, "traffic": 0}
-    return work.repeated(run, values=[magnitude(run())], **cost)
+    return work.repeated(run, values=[work.magnitude(run())], **cost)

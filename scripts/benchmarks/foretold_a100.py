@@ -45,15 +45,6 @@ class Run(NamedTuple):
     seconds: float
 
 
-class Recomputed(nn.Module):
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(self, x: ad.Tensor) -> ad.Tensor:
-        return ad.recompute(self.block, x)
-
-
 def step(run: Run) -> None:
     """GPT-2's blocks in float16, each recomputed, under Megatron's plan and 1F1B."""
     with nn.lazy_init():
@@ -63,7 +54,8 @@ def step(run: Run) -> None:
     meshes, count = [mesh[at] for at in range(run.pp)], run.batch // (run.dp * run.microbatch)
     plan = gpt.tensor_parallel_plan() if run.tp > 1 else None
     parallel.parallelize(model, meshes[0], plan, axis="tp")
-    model.blocks = nn.Sequential(*map(Recomputed, model.blocks))
+    for block in model.blocks:
+        block.forward = partial(ad.recompute, block.forward)
     shape = run.batch if run.pp > 1 else run.batch // count, run.context
     ids = ad.zeros(shape, dtype="int64", mesh=meshes[0], placements=[ad.Shard(0), ad.Replicate()])
     if run.pp > 1:

@@ -38,8 +38,7 @@ def zoo_step(name: str) -> Step:
 
     import autodist as ad
 
-    source, sizes = zoo._source("autodist", name), zoo.SIZES[name]
-    model, batch = zoo._sized(source.Model, sizes), zoo._sized(source.batch, sizes)
+    source, model, batch = zoo.made("autodist", name)
     if ad.get_world_size() > 1:
         mesh = ad.init_mesh(dp=-1)
         model = ad.parallel.parallelize(model, mesh)

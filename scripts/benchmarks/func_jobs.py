@@ -5,7 +5,6 @@ from pathlib import Path
 
 import work
 from ported import ported
-from sweep_jobs import magnitude
 
 
 def transform(side: str, name: str) -> work.Job:
@@ -18,4 +17,4 @@ def transform(side: str, name: str) -> work.Job:
     function = source.laplacian if name == "pinn" else source.per_sample_gradients
     results = list(function(model, x))
     cost = {"flops": 0, "traffic": 4 * sum(each.numel() for each in results)}
-    return work.repeated(lambda: function(model, x), values=[magnitude(results[0])], **cost)
+    return work.repeated(lambda: function(model, x), values=[work.magnitude(results[0])], **cost)

@@ -7,7 +7,6 @@ from typing import Any
 
 import work
 from ported import PACKAGES, ported
-from sweep_jobs import magnitude
 from training import trainer
 
 CACHE = (4, 8, 1024, 64)
@@ -33,7 +32,7 @@ def cache_write(side: str) -> work.Job:
             cache[:, :, next(positions)] = key
 
     run()
-    return work.repeated(run, values=[magnitude(cache)], flops=0, traffic=2 * 4 * key.numel())
+    return work.repeated(run, values=[work.magnitude(cache)], flops=0, traffic=2 * 4 * key.numel())
 
 
 def grouped_query(side: str) -> work.Job:
@@ -48,7 +47,7 @@ def grouped_query(side: str) -> work.Job:
             return attend(query, keys, values, enable_gqa=True)
 
     cost = {"flops": 4 * query.numel() * length, "traffic": 2 * 4 * keys.numel()}
-    return work.repeated(run, values=[magnitude(run())], **cost)
+    return work.repeated(run, values=[work.magnitude(run())], **cost)
 
 
 def product(side: str, dtype: str = "float32") -> work.Job:
@@ -56,7 +55,7 @@ def product(side: str, dtype: str = "float32") -> work.Job:
     m, k, n = work.PRODUCT
     x, w = (torch.tensor(work.matrix(rows, k)).to(getattr(torch, dtype)) for rows in (m, n))
     cost = {"flops": 2 * m * k * n, "traffic": x.element_size() * (m * k + k * n + m * n)}
-    return work.repeated(lambda: x @ w.T, values=[magnitude(x @ w.T)], **cost)
+    return work.repeated(lambda: x @ w.T, values=[work.magnitude(x @ w.T)], **cost)
 
 
 def gpt(side: str, dtype: str) -> work.Job:

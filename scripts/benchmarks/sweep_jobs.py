@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import work
 from ported import ported
 
@@ -26,15 +25,10 @@ def both_ways(side: str, name: str, size: str) -> tuple[Callable[[], list[Any]],
     return run, operands, upstream
 
 
-def magnitude(x: Any) -> float:
-    """What the sides compare in each run. The tests compare every element."""
-    return float(np.abs(x.detach().float().numpy()).mean(dtype=np.float64))
-
-
 def op(side: str, name: str, size: str) -> work.Job:
     run, operands, upstream = both_ways(side, name, size)
     out, *grads = run()
-    facts: dict[str, Any] = {"values": [magnitude(x) for x in (out, *grads)]}
+    facts: dict[str, Any] = {"values": [work.magnitude(x) for x in (out, *grads)]}
     if side == "torch":
         import counting
 

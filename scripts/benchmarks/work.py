@@ -110,6 +110,11 @@ def resident_mib(field: str) -> float:
     return int(fields[field].split()[0]) / 1024
 
 
+def magnitude(x: Any) -> float:
+    """What the sides compare in each run. The tests compare every element."""
+    return float(np.abs(x.detach().float().numpy()).mean(dtype=np.float64))
+
+
 def noting_losses(step: Callable[[], float], **facts: Any) -> Job:
     losses: list[float] = []
     return Job(lambda: losses.append(step()), facts={"losses": losses, **facts})

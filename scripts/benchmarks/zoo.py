@@ -25,13 +25,18 @@ def _sized(function: Callable[..., Any], sizes: Mapping[str, Any]) -> Any:
     return function(**{name: size for name, size in sizes.items() if name in known})
 
 
+def made(side: str, name: str) -> tuple[ModuleType, Any, Any]:
+    """The model's file, and a new model and batch from it at the benchmark's sizes."""
+    source = _source(side, name)
+    return source, _sized(source.Model, SIZES[name]), _sized(source.batch, SIZES[name])
+
+
 def draw(folder: Path, name: str) -> work.Job:
     """Leaves the weights and the batch in `folder` for both sides, and counts a step's cost."""
     import counting
 
-    source = _source("torch", name)
-    source.torch.manual_seed(0)
-    model, batch = _sized(source.Model, SIZES[name]), _sized(source.batch, SIZES[name])
+    _source("torch", name).torch.manual_seed(0)
+    source, model, batch = made("torch", name)
     np.savez(folder / f"{name}.state.npz", **{k: x.numpy() for k, x in model.state_dict().items()})
     np.savez(folder / f"{name}.batch.npz", *(x.numpy() for x in batch))
     cost = counting.step_cost(model, lambda: source.loss(model, *batch))
