@@ -143,8 +143,9 @@ def _unreduced(terms: Contributions) -> Spec | None:
     first = specs[0]
     partial = {each for spec in specs for each in spec.layout.partial}
     alike = all((spec.mesh, spec.layout.dims) == (first.mesh, first.layout.dims) for spec in specs)
+    one_kind_an_axis = len(dict(partial)) == len(partial)
     layout = Layout(first.layout.dims, tuple(sorted(partial, key=lambda each: each[0])))
-    return first.but(layout=layout) if partial and alike else None
+    return first.but(layout=layout) if partial and alike and one_kind_an_axis else None
 
 
 def grad(

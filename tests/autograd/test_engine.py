@@ -149,6 +149,20 @@ def test_no_sync_sends_once_for_many_backwards():
     assert simulate(main, 2)[0] == ({"all_reduce": 2}, [Replicate()], [42])  # one is numpy()'s
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_sync_reduces_gradients_whose_reduce_types_differ_on_an_axis(order):
+    parts = np.array([[1.0, -2.0], [4.0, 3.0], [-2.0, 8.0]])
+
+    def main():
+        w = on_mesh([1.0, 1.0], Replicate())
+        for placement in [Partial(), Partial(ad.ReduceType.kRedAvg)][::order]:
+            with ad.no_sync():
+                w.backward(ad.from_local(parts[ad.get_rank()], w.process_mesh, [placement]))
+        return w.grad.placements, w.grad.to_local().tolist()
+
+    assert simulate(main, 3) == [([Replicate()], (parts.sum(0) + parts.mean(0)).tolist())] * 3
+
+
 def test_hooks_see_reduced_gradients_and_may_replace_them():
     def main():
         w, seen = on_mesh([1.0], Replicate()), []
