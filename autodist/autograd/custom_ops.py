@@ -3,6 +3,7 @@
 import inspect
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,7 @@ from autodist.core.tensor import Tensor
 from autodist.layout import dtypes
 from autodist.layout.spec import Spec
 from autodist.ops.hints import DTypeLike
-from autodist.plan.signature import Signature, broadcast_dims, broadcast_shape
-
-Function = Callable[..., Any]
+from autodist.plan.signature import Signature, broadcast_dims, broadcast_shape, broadcasts_to
 
 
 def custom_op(
@@ -87,12 +86,21 @@ class _CustomOp(Op):
 def _code_and_constants(kernel: Any) -> Any:
     if not inspect.isfunction(kernel):
         return kernel
-    captured = [*inspect.getclosurevars(kernel).nonlocals.values(), *(kernel.__defaults__ or ())]
+    defaults = [*(kernel.__defaults__ or ()), *(kernel.__kwdefaults__ or {}).values()]
+    captured = [*map(_contents, kernel.__closure__ or ()), *defaults]
     plain = (int, float, complex, str, type(None))
     return kernel.__code__, [x if isinstance(x, plain) else id(x) for x in captured]
 
 
-def _default_name(signature: str, kernel: Function) -> str:
+def _contents(cell: CellType) -> Any:
+    """A variable that is assigned only after the op is made stands for itself."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return cell
+
+
+def _default_name(signature: str, kernel: Callable[..., Any]) -> str:
     """Lambdas are told apart by their code, alike in every process."""
     name = getattr(kernel, "__name__", type(kernel).__name__)
     if name != "<lambda>":
@@ -103,7 +111,7 @@ def _default_name(signature: str, kernel: Function) -> str:
     return f"lambda_{zlib.crc32(text.encode()):08x}"
 
 
-def _operand_names(title: str, kernel: Function, count: int) -> list[str]:
+def _operand_names(title: str, kernel: Callable[..., Any], count: int) -> list[str]:
     parameters = list(inspect.signature(kernel).parameters.values())[1:]
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = [p.name for p in positional]
@@ -144,7 +152,7 @@ def _rule(
     return rule
 
 
-def _checked_kernel(title: str, signature: str, kernel: Function) -> Function:
+def _checked_kernel(title: str, signature: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def checked(xp: Any, *arrays: Any, frame: Frame) -> Any:
         result = xp.asarray(kernel(xp, *map(_read_only, arrays)))
         if result.shape != frame.shape:
@@ -172,8 +180,8 @@ def _read_only(x: Any) -> Any:
 
 
 def _vjps(
-    title: str, operands: Sequence[str], vjp: Mapping[str, Function] | None
-) -> dict[str, Function]:
+    title: str, operands: Sequence[str], vjp: Mapping[str, Callable[..., Any]] | None
+) -> dict[str, Callable[..., Any]]:
     if vjp is None:
         return {}
     if not isinstance(vjp, Mapping) or not all(map(callable, vjp.values())):
@@ -187,7 +195,7 @@ def _vjps(
 class _CheckedVjp:
     """The user's function, which also asks for its operands' shapes to hold its results to."""
 
-    def __init__(self, title: str, owners: list[str], function: Function) -> None:
+    def __init__(self, title: str, owners: list[str], function: Callable[..., Any]) -> None:
         self._title, self._owners, self.__wrapped__ = title, owners, function
         self._own = parameters_of(function)
         self._names = list(dict.fromkeys([*self._own, *(f"{name}_meta" for name in owners)]))
@@ -208,8 +216,7 @@ class _CheckedVjp:
                 f"{self._title}: the vjp of {name} returned a {type(g).__name__}; write it in ops, "
                 "on the tensors that it is given."
             )
-        lengths = zip(shape[::-1], g.shape[::-1])
-        if g.ndim < len(shape) or any(own not in (1, given) for own, given in lengths):
+        if not broadcasts_to(shape, g.shape):
             raise ValueError(
                 f"{self._title}: the vjp of {name} returned shape {g.shape}, but {name} has shape "
                 f"{shape}; return that shape."

@@ -15,6 +15,7 @@ from autodist.layout.mesh import count_along
 from autodist.layout.spec import Spec
 from autodist.ops.array.creation import zeros_like
 from autodist.ops.array.views import rebind
+from autodist.plan.signature import broadcasts_to
 
 
 class FunctionContext:
@@ -276,8 +277,7 @@ class _FunctionNode(Joint):
                 "with from_local(part, mesh, placements): Partial() where the ranks' gradients "
                 "add up. Or call the Function on local parts, inside local_map."
             )
-        lengths = zip(spec.shape[::-1], g.shape[::-1])
-        if g.ndim < spec.ndim or any(own not in (1, given) for own, given in lengths):
+        if not broadcasts_to(spec.shape, g.shape):
             raise ValueError(
                 f"{self.name}.backward returned shape {g.shape} for argument {position}, whose "
                 f"global shape is {spec.shape}; return that shape."

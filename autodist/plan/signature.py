@@ -105,6 +105,12 @@ def broadcast_shape(name: str, *shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` can be stretched to `target`."""
+    lengths = zip(shape[::-1], target[::-1])
+    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in lengths)
+
+
 def broadcast_dims(shape: Shape, target: Shape) -> list[Factor]:
     """Labels the dims of `shape` by their position in `target`; a stretched dim gets None."""
     offset = len(target) - len(shape)

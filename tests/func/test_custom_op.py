@@ -159,3 +159,19 @@ def test_a_saved_op_is_never_taken_for_another(tmp_path):
         pickle.dumps(old)
     with pytest.raises(ValueError, match="has taken its name"):
         ad.to_static(old).program(x).save(tmp_path / "other")
+
+
+def test_kernels_that_differ_in_a_keyword_default_are_told_apart():
+    double, triple = (ad.custom_op("a -> a", lambda xp, x, *, k=k: k * x) for k in (2, 3))
+    assert pickle.loads(pickle.dumps(triple))(ad.ones(1)).item() == 3
+    with pytest.raises(ValueError, match="has taken its name"):
+        pickle.dumps(double)
+
+
+def test_a_kernel_may_call_what_is_defined_after_its_op():
+    op = ad.custom_op("a -> a", lambda xp, x: cubed(x))
+
+    def cubed(x):
+        return x**3
+
+    assert op(ad.arange(3.0)).tolist() == [0, 1, 8]
