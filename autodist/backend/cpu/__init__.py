@@ -37,15 +37,15 @@ class CpuBackend(Backend):
                 )
         else:
             fused.native.set_threads(self.threads)
-            self.kernels = fused.KERNELS
-            self.preparers = fused.PREPARERS
+            self.kernels |= fused.KERNELS
+            self.preparers |= fused.PREPARERS
             self._take_loops()
             self._take_layers()
 
     def _take_layers(self) -> None:
         from autodist.backend.cpu import channel_norms, indexing, pools, recurrence, sorting
 
-        self.kernels = self.kernels | pools.KERNELS
+        self.kernels |= pools.KERNELS
         for family in (channel_norms, indexing, pools, recurrence, sorting):
             self.preparers |= family.PREPARERS
         self.any_dtype |= indexing.PREPARERS.keys()
