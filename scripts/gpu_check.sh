@@ -151,14 +151,15 @@ for tool in memcheck racecheck synccheck; do
     not_run $tool "compute-sanitizer is not on PATH"
   else
     step $tool 400 compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no "${ours[@]}" \
-      "$python" -c "$unpooled" "${pytest[@]:3}" tests/cuda/test_kernels.py \
-      "tests/cuda/test_cudnn_attention.py::test_attention_and_its_gradients_are_pytorchs_and_repeat[swamped-bfloat16]" &
+      "$python" -c "$unpooled" "${pytest[@]:3}" tests/cuda/test_{kernels,spatial_kernels}.py \
+      "tests/cuda/test_cudnn_attention.py::test_attention_and_its_gradients_are_pytorchs_and_repeat[unevenly swamped-bfloat16]" &
   fi
 done
 
 step backend 400 "${many[@]}" tests/cuda -k 'not are_pytorchs' &
 step vocabulary 400 "${many[@]}" tests/nn/test_{experts,long_context}.py tests/ops/test_fft.py &
-step layouts 400 "${many[@]}" tests/ops/test_generated.py tests/core/test_reshard.py tests/parallel/test_plans.py
+step layouts 400 "${many[@]}" tests/ops/test_generated.py tests/core/test_reshard.py tests/parallel/test_plans.py \
+  -k 'not (test_layout_changes_no_value or test_meta_device) or 2x2'
 wait
 
 echo

@@ -52,9 +52,8 @@ def main(other, folder):
     with suppress(RuntimeError):  # there may be no GPU
         load_cupy()
     import cupy
-    from cupy._core.core import assemble_cupy_compiler_options
-
     from cuda import pathfinder
+    from cupy._core.core import assemble_cupy_compiler_options
 
     own = cupy.cuda.driver.get_build_version() // 1000
     assert own != foreign

@@ -42,3 +42,8 @@ def test_ranks_that_cannot_open_each_others_cards_stage_and_say_why(
     """
     job = mpiexec(2, "-c", program, env={"AUTODIST_CUDA_AWARE": setting}).ok()
     assert job.err.count("--gpus-per-node=N --gpu-bind=none") == (not direct)
+
+
+def test_this_folder_does_not_hide_nvidias_package_of_its_name():
+    """CuPy imports `cuda.pathfinder`."""
+    assert __name__ == "tests.cuda.test_mismatches"

@@ -42,7 +42,7 @@ def without_samples():
     made += [ad.eye(5, k=1, **cut), ad.rand(5, **cut), ad.randn(5, **cut)]
     made.append(ad.randint(0, 9, (5,), **cut))
     made[0][1:3] = 2.5
-    made[0][[3, 1]] = 7.0
+    made[0][ad.to_tensor([3, 1])] = 7.0
     made[1].index_add_(0, ad.to_tensor([4, 0, 4]), ad.ones(3))
     x = ad.randn(5, **cut, stop_gradient=False)
     y = ad.reshard(x, cut["mesh"], [ad.Replicate()])

@@ -32,6 +32,7 @@ from autodist.ops.array.storing import put_into, stored
 from autodist.ops.array.views import write, writes_in_place
 from autodist.ops.distributed.placing import reduced
 from autodist.ops.rules import number_as
+from autodist.plan.signature import broadcasts_to
 
 
 class _Index(NamedTuple):
@@ -191,9 +192,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
     """An assigned value, broadcast to the shape that it fills. Spare leading 1s are dropped."""
     spare = max(value.ndim - len(shape), 0)
     kept = value.shape[spare:]
-    if math.prod(value.shape[:spare]) != 1 or any(
-        n not in (1, m) for n, m in zip(kept[::-1], shape[::-1])
-    ):
+    if math.prod(value.shape[:spare]) != 1 or not broadcasts_to(kept, shape):
         raise ValueError(
             f"cannot assign a value of shape {value.shape} to a selection of shape {shape}; it "
             "must broadcast to that."
