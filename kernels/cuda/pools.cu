@@ -6,24 +6,24 @@
 struct Sweep {
   int size, stride, dilation, offset, rows, stops;
 
-  // Calls `take(tap, row)` for the rows under a window that exist.
-  template <class Take>
-  AD_INLINE void each_row(int stop, Take take) const {
-    for (int tap = 0, row = offset + stop * stride; tap < size; ++tap, row += dilation)
-      if (0 <= row && row < rows) take(tap, row);
-  }
-
-  // Calls `take(tap, stop)` for the windows that have a tap on a row.
-  template <class Take>
-  AD_INLINE void each_window(int row, Take take) const {
-    if (row < offset) return;
-    const int last = (row - offset) / stride;
-    for (int stop = last < stops ? last : stops - 1; stop >= 0; --stop) {
-      const int within = row - offset - stop * stride, tap = dilation == 1 ? within : within / dilation;
-      if (tap >= size) return;
-      if (tap * dilation == within) take(tap, stop);
+  // Calls `take(tap, row)` for the rows under window `at` that exist. If `Back`, it calls
+  // `take(tap, stop)` for the windows that have a tap on row `at`.
+  template <bool Back, class Take>
+  AD_INLINE void each(int at, Take take) const {
+    if constexpr (Back) {
+      const int last = at < offset ? -1 : (at - offset) / stride;
+      for (int stop = last < stops ? last : stops - 1; stop >= 0; --stop) {
+        const int within = at - offset - stop * stride, tap = dilation == 1 ? within : within / dilation;
+        if (tap >= size) return;
+        if (tap * dilation == within) take(tap, stop);
+      }
+    } else {
+      for (int tap = 0, row = offset + at * stride; tap < size; ++tap, row += dilation)
+        if (0 <= row && row < rows) take(tap, row);
     }
   }
+
+  AD_INLINE int length(bool of_rows) const { return of_rows ? rows : stops; }
 };
 
 struct Windows {
@@ -35,18 +35,11 @@ struct Windows {
   // `number`, or if `Back` for the windows over the image's element `number`.
   template <bool Back, class Take>
   AD_INLINE void each(int number, Take take) const {
-    const auto own = [](const Sweep& sweep) { return Back ? sweep.rows : sweep.stops; };
-    const auto other = [](const Sweep& sweep) { return Back ? sweep.stops : sweep.rows; };
-    const auto along = [](const Sweep& sweep, int at, auto then) {
-      if constexpr (Back) sweep.each_window(at, then);
-      else sweep.each_row(at, then);
-    };
-    const int line = number / own(width), level = line / own(height), plane = level / own(depth);
-    along(depth, level % own(depth), [&](int i, int z) {
-      along(height, line % own(height), [&](int j, int y) {
-        along(width, number % own(width), [&](int k, int x) {
-          take((i * height.size + j) * width.size + k, ((plane * other(depth) + z) * other(height) + y) * other(width) + x);
-        });
+    const int line = number / width.length(Back), level = line / height.length(Back), plane = level / depth.length(Back);
+    depth.each<Back>(level % depth.length(Back), [&](int i, int z) {
+      height.each<Back>(line % height.length(Back), [&](int j, int y) {
+        const int start = ((plane * depth.length(!Back) + z) * height.length(!Back) + y) * width.length(!Back);
+        width.each<Back>(number % width.length(Back), [&](int k, int x) { take((i * height.size + j) * width.size + k, start + x); });
       });
     });
   }
