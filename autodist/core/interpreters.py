@@ -51,9 +51,10 @@ def primitive(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        for interpreter in current().modes.interpreters[::-1]:
-            if call in interpreter.rules:
-                return interpreter.rules[call](interpreter, *args, **kwargs)
+        if stack := current().modes.interpreters:
+            for interpreter in reversed(stack):
+                if call in interpreter.rules:
+                    return interpreter.rules[call](interpreter, *args, **kwargs)
         return function(*args, **kwargs)
 
     return call

@@ -97,6 +97,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twins", "Compiled twins of ho
 
 PyMODINIT_FUNC PyInit__twins() {
   const auto text = PyUnicode_InternFromString;
-  names = {text("_data"), text("_node"), text("_spec"), text("dtype"), text("mesh"), text("shape"), text("layout"), text("partial"), text("freed"), text("recover")};
+  names = {text("_data"), text("_node"), text("_spec"), text("dtype"), text("mesh"), text("shape"), text("layout"), text("partial"), text("freed"), text("recover"), text("copy")};
   return PyErr_Occurred() ? nullptr : PyModule_Create(&definition);
 }

@@ -202,7 +202,7 @@ inline Object current, scalar_token, scalar_mark, run_step, saved, fitted, merge
 
 // Interned attribute names.
 inline struct {
-  Object data, node, spec, dtype, mesh, shape, layout, partial, freed, recover;
+  Object data, node, spec, dtype, mesh, shape, layout, partial, freed, recover, copy;
 } names;
 
 // A subclass of Tensor, or a proxy for one, may run Python code to give these.

@@ -13,28 +13,35 @@
 
 namespace ad::core {
 
-// Runs a ufunc's inner loop over the buffer of an operand, if nothing but `x`, which has no further
-// use, holds that buffer, even weakly. `plan` is what `_overwriting` gave. Says whether it did.
-inline bool overwrite(Object kernel, Items plan, Object x, Items parts) {
+// Runs a ufunc's inner loop, and gives its result, or null. `plan` is what `_looping` gave. It writes
+// over the buffer of `x` if that has no further use and nothing else holds it, even weakly. Else a
+// small one is copied, which is quicker than calling the ufunc.
+inline Ref looped(Object kernel, Items plan, Object x, Items parts) {
   const auto* ufunc = reinterpret_cast<PyUFuncObject*>(kernel);
   const Object target = parts[as_index(plan[0])];
   const Py_ssize_t loop = as_index(plan[1]);
-  if (Py_REFCNT(x) != 2 || Py_REFCNT(target) != 2 || !ufunc->functions[loop]) return false;  // the caller holds each once more
+  if (!ufunc->functions[loop]) return {};
   char* data[3];
   npy_intp steps[3], size = 1;
-  auto* const out = reinterpret_cast<PyArrayObject*>(target);
   for (Py_ssize_t i = 0; i <= parts.size; ++i) {
     const Object part = i < parts.size ? parts[i] : target;
     auto* const array = reinterpret_cast<PyArrayObject*>(part);
-    if (Object(Py_TYPE(part)) != plan[2] || !PyArray_ISCARRAY_RO(array)) return false;
+    if (Object(Py_TYPE(part)) != plan[2] || !PyArray_ISCARRAY_RO(array)) return {};
     data[i] = PyArray_BYTES(array), steps[i] = PyArray_NDIM(array) ? as_index(plan[3]) : 0;
   }
-  if (!PyArray_CHKFLAGS(out, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE) || reinterpret_cast<PyArrayObject_fields*>(out)->weakreflist) return false;
-  for (int dim = 0; dim < PyArray_NDIM(out); ++dim) size *= PyArray_DIM(out, dim);
-  PyThreadState* const released = size > 4096 ? PyEval_SaveThread() : nullptr;
+  auto* const array = reinterpret_cast<PyArrayObject*>(target);
+  for (int dim = 0; dim < PyArray_NDIM(array); ++dim) size *= PyArray_DIM(array, dim);
+  const bool is_large = size > 4096;
+  const bool is_free = plan[4] == Py_True && Py_REFCNT(x) == 2 && Py_REFCNT(target) == 2 &&  // the caller holds each once more
+                       PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE) &&
+                       !reinterpret_cast<PyArrayObject_fields*>(array)->weakreflist;
+  if (is_large && !is_free) return {};
+  Ref out = is_free ? share(target) : call_method(names.copy, {target});
+  data[parts.size] = PyArray_BYTES(reinterpret_cast<PyArrayObject*>(Object(out)));
+  PyThreadState* const released = is_large ? PyEval_SaveThread() : nullptr;
   ufunc->functions[loop](data, &size, steps, ufunc->data ? ufunc->data[loop] : nullptr);
   if (released) PyEval_RestoreThread(released);
-  return true;
+  return out;
 }
 
 inline Ref run_ops(Object, Items arguments, Object) {
@@ -67,8 +74,8 @@ inline Ref run_ops(Object, Items arguments, Object) {
           marks.push(share(constants[i] == Py_None ? Tensor.fingerprint(operands[i]) : Items(constants[i])[1]));
         }
         const Object kernel = Step.kernel(step), plan = Items(fields[6])[tapes];
-        const Py_ssize_t at = plan == Py_None ? -1 : as_index(Items(plan)[0]);
-        const Ref data = at >= 0 && overwrite(kernel, Items(plan), operands[at], parts) ? share(parts[at]) : call(kernel, parts);
+        Ref data = plan == Py_None ? Ref() : looped(kernel, Items(plan), operands[as_index(Items(plan)[0])], parts);
+        if (!data) data = call(kernel, parts);
         Ref made = Tensor.make(data, Items(Step.specs(step))[0], hash_of(tuple_of(marks)), Py_None, std::move(spare));
         if (const Object output = made; Step.recipe(step) != Py_None) tape(context, step, operands, Items(&output, 1));
         earlier = std::exchange(latest, made);

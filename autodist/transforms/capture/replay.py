@@ -26,11 +26,22 @@ Action = Callable[[Slots], None]
 Runner = Callable[[Sequence[Any], Slots], list[Any]]
 
 
+class _Loop(NamedTuple):
+    """How the twin runs a ufunc's inner loop: `operand` has the result's shape, and if it `is_free`
+    the result may go over it."""
+
+    operand: int
+    number: int
+    array_type: type
+    itemsize: int
+    is_free: bool
+
+
 class _Resolved(NamedTuple):
     """An op, and its slots. The data decides whether a loop variable needs a gradient yet.
 
     The rest is for the compiled twin: each constant operand's part and fingerprint, and how the
-    bare and the taped step can run in place.
+    bare and the taped step can run without a call of their ufunc.
     """
 
     taped: Step
@@ -39,7 +50,7 @@ class _Resolved(NamedTuple):
     outputs: Sequence[int]
     finished: Sequence[int]
     constants: Sequence[tuple[Any, int] | None]
-    overwriting: Sequence[tuple[int, int, type, int] | None]
+    loops: Sequence[_Loop | None]
 
 
 @twinned
@@ -66,19 +77,19 @@ def _as_part(constant: Any, step: Step) -> Any:
     return np.asarray(constant, step.spec.dtype) if converts else constant
 
 
-def _overwriting(step: Step, dying: Sequence[int]) -> tuple[int, int, type, int] | None:
-    """The operand that a ufunc can write its result over, its loop's number, the arrays' class and
-    their item size. A bare ufunc's tensor operands all have the result's dtype."""
+def _looping(step: Step, dying: Sequence[int]) -> _Loop | None:
+    """A bare ufunc's tensor operands all have the result's dtype."""
     kernel, frame, dtype = step.kernel, step.frame, step.spec.dtype
     if not (isinstance(kernel, np.ufunc) and frame and kernel.signature is None and kernel.nin < 3):
         return None
     shapes = list(map(box_shape, frame.input_boxes))
+    if not any(shapes) or 0 in frame.shape or not set(shapes) <= {(), frame.shape}:
+        return None
     saved = step.recipe.saves if step.recipe else ()
     free = [at for at in dying if shapes[at] and at not in saved]
-    if not free or 0 in frame.shape or any(shape not in ((), frame.shape) for shape in shapes):
-        return None
     loop = kernel.types.index(f"{dtype.char * kernel.nin}->{dtype.char}")
-    return free[0], loop, np.ndarray, dtype.itemsize
+    operand = free[0] if free else shapes.index(frame.shape)
+    return _Loop(operand, loop, np.ndarray, dtype.itemsize, bool(free))
 
 
 class Replay:
@@ -87,7 +98,9 @@ class Replay:
     def __init__(self, region: Region, taping: bool) -> None:
         self._taping, self._numbers = taping, region.numbers()
         self._blank: Slots = [None] * len(self._numbers)
-        self._run = self._region(region)
+        self._actions, _ = self._actions_of(region)
+        self._results = self._slots(region.results)
+        del self._blank[: len(region.arguments)]  # they have the first numbers
         # Only what an op has made for one result is sure to be nobody else's tensor.
         made = {
             v for each in region.instructions if isinstance(each.kind, Op) for v in each.results
@@ -96,7 +109,10 @@ class Replay:
         self._shared = [i for i, v in enumerate(results) if v not in made or v in results[:i]]
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        results = self._run(arguments, self._blank[:])
+        slots = [*arguments, *self._blank]
+        for action in self._actions:
+            action(slots)
+        results = [slots[slot] for slot in self._results]
         for position in self._shared:
             results[position] = alias(results[position])
         return results
@@ -110,8 +126,8 @@ class Replay:
     def _slots(self, operands: Sequence[Any]) -> list[int]:
         return list(map(self._slot, operands))
 
-    def _region(self, region: Region) -> Runner:
-        # A tensor is dropped after its last use, as it is in eager mode.
+    def _actions_of(self, region: Region) -> tuple[list[Action], list[int]]:
+        """They drop each tensor after its last use, as eager mode does, but for these results."""
         last_use = dict.fromkeys(region.arguments, 0)
         for position, instruction in enumerate(region.instructions):
             last_use |= {value: position for value in instruction.reads() if value in last_use}
@@ -128,8 +144,12 @@ class Replay:
                 actions.append(partial(_run_ops, ops))
             else:
                 actions += [self._control(each, dead[position]) for position, each in stretch]
+        return actions, dead[-1]
+
+    def _region(self, region: Region) -> Runner:
+        """A branch or a part of a loop, which shares the slots."""
+        actions, returned = self._actions_of(region)
         inputs, outputs = self._slots(region.arguments), self._slots(region.results)
-        returned = dead[-1]
 
         def run(arguments: Sequence[Any], slots: Slots) -> list[Any]:
             for slot, value in zip(inputs, arguments):
@@ -152,7 +172,7 @@ class Replay:
         ]
         bare = step_for(instruction, False)
         dying = [i for i, at in enumerate(inputs) if at in finished]
-        plans = [_overwriting(step, dying) for step in (bare, taped)]
+        plans = [_looping(step, dying) for step in (bare, taped)]
         return _Resolved(taped, bare, inputs, outputs, finished, constants, plans)
 
     def _control(self, instruction: Instruction, finished: Sequence[int]) -> Action:

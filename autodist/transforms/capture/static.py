@@ -108,20 +108,19 @@ def _entry(
         key += x._spec, x._node is None
     caches, signature = static._static_caches, tuple(key)
     cache = caches.get(context) or caches.setdefault(context, {})
-    entry = cache.pop(signature, None)
-    if entry is None or not _holds(entry):
-        entry, lasts = _traced(static.__wrapped__, tree or flatten((args, kwargs), []), tensors)
-        if not lasts:
+    if (entry := cache.get(signature)) is not None:
+        program, watch, replay = entry
+        if (replay is None or program._fits()) and watch.unchanged():  # type: ignore[union-attr]
+            if len(cache) > 1:
+                cache[signature] = cache.pop(signature)
             return entry
+        del cache[signature]
+    entry, lasts = _traced(static.__wrapped__, tree or flatten((args, kwargs), []), tensors)
+    if lasts:
         if len(cache) >= MAX_PROGRAMS:
             del cache[next(iter(cache))]
-    cache[signature] = entry
+        cache[signature] = entry
     return entry
-
-
-def _holds(entry: _Entry) -> bool:
-    program, watch, _ = entry
-    return (not isinstance(program, Program) or program._fits()) and watch.unchanged()
 
 
 def _traced(fn: Callable[..., Any], tree: Tree, tensors: list[Tensor]) -> tuple[_Entry, bool]:
