@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from autodist.autograd.function import Function
 from autodist.backend import backend_for
-from autodist.core.context import current
+from autodist.core.context import current, observing
 from autodist.core.interpreters import primitive
 from autodist.core.modes import no_grad
 from autodist.core.node import Leaf
@@ -149,6 +149,9 @@ class _Call:
         self.fn, self.mesh, self.inputs, self.outs = fn, mesh, inputs, outs
         self.rank = current().rank
         self.inside = self.rank in mesh._positions
+        self.stands_for = self.rank if self.inside else mesh._ranks[0]
+        self._results: dict[tuple[Shape | None, ...], list[Shape]] = {}
+        """The outputs' shapes, by the inputs'."""
         lists = [*outs, *(x.placements for x in inputs if isinstance(x, Tensor))]
         self.varying = {
             axis
@@ -168,11 +171,13 @@ class _Call:
                     "on the meta device to learn the outputs' shapes."
                 )
             raise
-        parts = self._listed(result)
+        pairs = zip(self._listed(result), self.outs)
+        parts = [part if placements is None else as_tensor(part) for part, placements in pairs]
+        self._results[self._shapes_of_inputs(self.stands_for)] = _shapes_of(parts, self.outs)
         if self.varying:
             _refuse_closed_over(parts, start)
         outputs = [
-            part if placements is None else self._leave(position, as_tensor(part), placements)
+            part if placements is None else self._leave(position, part, placements)
             for position, (part, placements) in enumerate(zip(parts, self.outs))
         ]
         return tuple(outputs) if isinstance(result, tuple | list) else outputs[0]
@@ -185,7 +190,7 @@ class _Call:
             raise ValueError(
                 f"local_map: the parts of {spec} have no gradient; reduce it with in_placements."
             )
-        shape = box_shape(spec.box(self.rank if self.inside else self.mesh._ranks[0]))
+        shape = box_shape(spec.box(self.stands_for))
         return _Enter.apply(x, _dual(spec, self.varying), shape, None)
 
     def _listed(self, result: Any) -> Sequence[Any]:
@@ -207,12 +212,13 @@ class _Call:
     def _leave(self, position: int, part: Tensor, placements: Sequence[Placement]) -> Tensor:
         mesh, boxes = self.mesh, None
         spec = placed_spec(part.shape, part.dtype, mesh, placements, "local_map")
+        shape_on = functools.partial(self._shape_on, position=position)
         if spec.layout.sharded_axes and self.inside:
-            spec, boxes = local.measure(part, spec, mesh, self.rank)
+            is_dry = part.device == "meta" and current().channel is None
+            spec, boxes = local.measure(part, spec, mesh, self.rank, shape_on if is_dry else None)
         elif spec.layout.sharded_axes:
             lines = [group_along(mesh, axes, mesh._ranks[0]) for axes in spec.layout.dims]
-            shapes = {peer: self._shape_on(peer, position) for line in lines for peer in line}
-            lengths = (sum(shapes[peer][dim] for peer in line) for dim, line in enumerate(lines))
+            lengths = (sum(shape_on(peer)[dim] for peer in line) for dim, line in enumerate(lines))
             spec = spec.but(shape=tuple(lengths))
         local.compare_replicas(part, spec, mesh, self.rank)
         if not part.requires_grad or all(kind is _SUM for _, kind in spec.layout.partial):
@@ -222,14 +228,23 @@ class _Call:
     def _assemble(self, part: Tensor, spec: Spec, boxes: local.Boxes) -> Tensor:
         return _Leave.apply(part, spec, _dual(spec, self.varying), boxes)
 
+    def _shapes_of_inputs(self, member: int) -> tuple[Shape | None, ...]:
+        return tuple(
+            box_shape(x._spec.box(member)) if isinstance(x, Tensor) else None for x in self.inputs
+        )
+
     def _shape_on(self, member: int, position: int) -> Shape:
-        """The shape of a member's output, as a rank outside the mesh works it out."""
-        blanks = [
-            _blank(box_shape(x._spec.box(member)), x._spec) if isinstance(x, Tensor) else x
-            for x in self.inputs
-        ]
-        with no_grad(), fork_rng():
-            return as_tensor(self._listed(self.fn(*blanks))[position]).shape
+        """The shape of a member's output, as a dry run or a rank outside the mesh works it out."""
+        if (shapes := self._shapes_of_inputs(member)) not in self._results:
+            pairs = zip(self.inputs, shapes)
+            blanks = [x if shape is None else _blank(shape, x._spec) for x, shape in pairs]
+            with no_grad(), fork_rng(), observing(op_observers=()):
+                self._results[shapes] = _shapes_of(self._listed(self.fn(*blanks)), self.outs)
+        return self._results[shapes][position]
+
+
+def _shapes_of(parts: Sequence[Any], outs: Nested) -> list[Shape]:
+    return [() if placed is None else as_tensor(x).shape for x, placed in zip(parts, outs)]
 
 
 def _refuse_closed_over(parts: Sequence[Any], start: int) -> None:

@@ -232,3 +232,16 @@ def test_the_planners_byte_counts_equal_the_sum_over_peers():
                 assert stage.sent_elements == sum(math.prod(index_shape(s)) for s in pieces)
                 checked.add(stage.name)
     assert checked == {"all_gather", "all_to_all", "reduce_scatter"}
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_local_map_of_uneven_parts_has_the_shape_of_a_real_run(rank):
+    def main():
+        x = ad.ones((7, 3), mesh=ad.init_mesh(x=4), placements=[ad.Shard(0)], stop_gradient=False)
+        same, doubled = ad.local_map(lambda x: (-x, ad.concat([x, x])), [[ad.Shard(0)]] * 2)(x)
+        ((same + x).sum() + doubled.sum()).backward()
+        shapes.append([(y.shape, y.local_shape) for y in (same, doubled, x.grad)])
+
+    shapes, rows = [], {n: len(np.array_split(range(n), 4)[rank]) for n in (7, 14)}
+    ad.debug.dry_run(main, 4, rank=rank)
+    assert shapes == [[((n, 3), (rows[n], 3)) for n in (7, 14, 7)]]

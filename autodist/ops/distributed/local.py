@@ -201,14 +201,21 @@ def from_local(
     return x
 
 
-def measure(local: Tensor, spec: Spec, mesh: Mesh, rank: int) -> tuple[Spec, Boxes]:
-    """The global spec that the ranks' parts add up to, and their boxes unless they are ours."""
+def measure(
+    local: Tensor, spec: Spec, mesh: Mesh, rank: int, shape_on: Callable[[int], Shape] | None = None
+) -> tuple[Spec, Boxes]:
+    """The global spec that the ranks' parts add up to, and their boxes unless they are ours.
+
+    `shape_on` gives a peer's shape, where no peer is there to tell it.
+    """
     if not spec.holds(rank):
         raise ValueError(
             f"from_local: rank {rank} is outside {mesh}, so it cannot learn the global shape; "
             "pass shape=."
         )
     facts = share(f"from_local on {mesh}", mesh._ranks, (local.shape, local.dtype.name))
+    if shape_on is not None:
+        facts = [(shape_on(peer), local.dtype.name) for peer in mesh._ranks]
     shapes = {peer: shape for peer, (shape, _) in zip(mesh._ranks, facts)}
 
     def refuse(peer: int, other: int, reason: str) -> ValueError:
