@@ -119,8 +119,8 @@ done
 mkdir "$work/built"
 "$python" -c 'import autodist.backend.cpu._native, autodist.core._twins' 2>/dev/null ||
   step build 150 "$python" setup.py -q build_ext --build-lib "$work/built" --build-temp "$work/objects" &
-step attention 150 "${many[@]}" tests/cuda/test_cudnn_attention.py -k 'are_pytorchs' &
-step convolution 150 "${many[@]}" tests/cuda/test_cudnn.py -k 'are_pytorchs'
+step attention 150 "${many[@]}" tests/cuda/test_cudnn_attention.py -k 'gradients_are_pytorchs' &
+step convolution 150 "${many[@]}" tests/cuda/test_cudnn.py -k 'gradients_are_pytorchs'
 wait
 cp -r "$work/built/." "$root" # as much as was built in time
 # shellcheck disable=SC2086
@@ -156,7 +156,7 @@ for tool in memcheck racecheck synccheck; do
   fi
 done
 
-step backend 400 "${many[@]}" tests/cuda -k 'not are_pytorchs' &
+step backend 400 "${many[@]}" tests/cuda -k 'not gradients_are_pytorchs' &
 step vocabulary 400 "${many[@]}" tests/nn/test_{experts,long_context}.py tests/ops/test_fft.py &
 step layouts 400 "${many[@]}" tests/ops/test_generated.py tests/core/test_reshard.py tests/parallel/test_plans.py \
   -k 'not (test_layout_changes_no_value or test_meta_device) or 2x2'

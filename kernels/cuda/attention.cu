@@ -27,7 +27,10 @@ struct Query {
     Quad x = load(products, i, visible), added = {};
     if (mask && mask_by_key) added = load(mask, i, visible);
     else if (mask) EACH_LANE added[lane] = A(*mask);
-    EACH_LANE x[lane] = sees(i + lane) ? x[lane] * scale + added[lane] : minus_infinity();
+    EACH_LANE {
+      const bool is_lost = swamps(added[lane]) && x[lane] - x[lane] == 0;  // a NaN or an infinity is not
+      x[lane] = !sees(i + lane) ? minus_infinity() : is_lost ? added[lane] : x[lane] * scale + added[lane];
+    }
     return x;
   }
 };

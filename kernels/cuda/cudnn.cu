@@ -7,7 +7,6 @@
 
 AD_INLINE A hidden() { return A(-0x1p110f); }
 AD_INLINE A swamped() { return A(-0x1p60f); }
-AD_INLINE bool swamps(A mask) { return mask <= A(-0x1p20f); }
 AD_INLINE i64 padded(i64 keys) { return (keys + 7) / 8 * 8; }
 
 // The lengths of the queries' dims and of the mask's, which broadcasts to them.
@@ -82,9 +81,8 @@ KERNEL attention_log_sums(A* sums, A* factors, const A* tops, const A* totals, c
   A sum = sees_nothing || is_swamped ? -swamped() : top + logarithm(totals[row]);
   if (is_swamped && !sees_nothing) {
     mask += rows.of_mask(row) * rows.keys, bias += rows.of_mask(row) * padded(rows.keys);
-    const A highest = A(T(top));  // our own kernels leave a score in it
     i64 key = 0;
-    while (key < rows.keys && A(mask[key]) != highest) ++key;
+    while (key < rows.keys && A(mask[key]) != top) ++key;
     if (key < rows.keys) sum = bias[key];
   }
   sums[row] = sum;

@@ -230,6 +230,10 @@ struct Columns {
   }
 };
 
+// Whether an attention mask takes the place of its score. cuDNN could keep no score beside such a
+// mask, and its blocks meet ours, so both follow this rule in the dtypes that it takes.
+AD_INLINE bool swamps(A mask) { return sizeof(T) == 2 && mask <= A(-0x1p20f); }
+
 // Notes the first bad id as (op, id, vocabulary). The host raises when it next waits for a value.
 AD_INLINE void refuse_id(u64* fault, u64 op, i64 id, i64 vocabulary) {
   if (atomicCAS(fault, 0ULL, op) == 0) fault[1] = u64(id), fault[2] = u64(vocabulary);

@@ -68,6 +68,25 @@ def test_blocks_of_a_cut_length_go_to_cudnn(cuda, ran, case, ranks, cut, monkeyp
     assert {len(outputs) for outputs in blocks} == {2, 3} and len(blocks) >= 2 * ranks
 
 
+@pytest.mark.parametrize("low", [-(2**20), -1e7, -1e9])
+def test_our_blocks_and_cudnns_agree_on_masks_that_leave_some_of_a_score(ran, low):
+    """Each query that sees only masked keys takes their mean, whichever kernels its blocks get."""
+    qkv = (3.5 * np.random.default_rng(0).standard_normal((3, 1, 1, 257, 16))).astype("bfloat16")
+    mask = np.where(np.arange(257) < 200, low, 0).astype("bfloat16")
+
+    def main():
+        leaves = [ad.to_tensor(x, stop_gradient=False) for x in qkv]
+        cut = [ad.reshard(x, ad.init_mesh(cp=-1), [ad.Shard(2)]) for x in leaves]
+        out = F.scaled_dot_product_attention(*cut, mask, is_causal=True)[:, :, :200]
+        return out.numpy(), ad.grad(out.sum(), leaves[2])[0].numpy()
+
+    weights = np.tril(np.ones((200, 257))) / np.arange(1, 201)[:, None]
+    expected = weights @ qkv[2].astype(float), weights.T @ np.ones((1, 1, 200, 16))
+    for found, right in zip(ad.testing.simulate(main, 2)[0], expected):
+        np.testing.assert_allclose(found.astype(float), right, 0, 2e-2 * np.abs(right).max())
+    assert any(outputs[0].shape[2] != 139 for outputs in ran)
+
+
 @pytest.mark.parametrize("case", ["causal", "cross", "window", "both sides", *SWAMPED])
 def test_a_large_backward_goes_in_tiles_of_bounded_workspace(only_cudnn, ran, case, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_IN_BACKWARD", 2**12)

@@ -229,3 +229,13 @@ def test_edges_that_pytorch_cannot_differentiate_twice_keep_their_values():
 def test_bad_arguments_are_explained(call, words):
     with pytest.raises((ValueError, IndexError), match=words):
         call()
+
+
+@pytest.mark.parametrize("limit", [0.3, np.float64(0.3)])
+def test_limits_meet_half_precision_as_in_pytorch(limit):
+    values = np.array([0.3, -0.3, 0.5, 0.1, np.nan]).astype("bfloat16")
+    x, reference = ad.to_tensor(values), torch.tensor(values.astype("float32")).bfloat16()
+    for name, settings in [("threshold", [2]), ("hardshrink", []), ("softshrink", [])]:
+        expected = getattr(torch.nn.functional, name)(reference, float(limit), *settings)
+        found = getattr(F, name)(x, limit, *settings).numpy()
+        np.testing.assert_array_equal(found.astype("float32"), expected.float(), name)

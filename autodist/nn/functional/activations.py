@@ -160,21 +160,21 @@ def threshold(input: TensorLike, threshold: float, value: float, inplace: bool =
     """`x` where it exceeds `threshold`, and `value` elsewhere."""
     x = reduced(as_tensor(input))
     (value,) = _for_dtype(x, value)
-    return piecewise_linear(fused.threshold(x, x.detach(), rounded_for(threshold, x), value))
+    return piecewise_linear(fused.threshold(x, x.detach(), threshold, value))
 
 
 def hardshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
     """0 where `abs(x)` is at most `lambd`, and `x` elsewhere."""
     x = reduced(as_tensor(input))
-    return piecewise_linear(fused.outside(x, x.detach(), rounded_for(lambd, x)))
+    width = rounded_for(lambd if isinstance(lambd, Tensor) else float(lambd), x)  # as PyTorch does
+    return piecewise_linear(fused.outside(x, x.detach(), width))
 
 
 def softshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
     """`x` moved towards 0 by `lambd`, and 0 where it is no farther than that."""
     if lambd < 0:
         raise ValueError(f"softshrink: lambd is {lambd}; give 0 or more.")
-    x = as_tensor(input)
-    return fused.softshrink(x, rounded_for(float(lambd), x))
+    return fused.softshrink(as_tensor(input), float(lambd))
 
 
 @rounded_once
