@@ -63,7 +63,8 @@ class Run:
         with options.refusing(f"cannot resume from {folder}"):
             with contextlib.suppress(FileNotFoundError):
                 ad.checkpoint.load(folder / "index.json", single, strict=False)
-            newest = self._series.load(state)
+            is_single = single["step"] >= 0 and not self._series.steps()
+            newest = None if is_single else self._series.load(state)
             if single["step"] > (-1 if newest is None else newest):
                 newest = ad.checkpoint.load(folder, state)["step"]
         self.steps = newest or 0

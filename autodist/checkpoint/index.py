@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import zipfile
 from collections.abc import Collection
 from contextlib import suppress
 from io import BytesIO, FileIO
@@ -144,6 +145,8 @@ def find(path: Path) -> Saved:
         raise FileNotFoundError(f"there is no checkpoint at {path}; check the path.")
     if path.name == INDEX and has_own_index(path.parent):
         return _checkpoint(path)
+    if path.suffix in (".pt", ".pth", ".bin") and zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is from torch.save; open it with autodist.torch.load.")
     if path.suffix != ".json":
         file = File(path)
         return _plain(dict.fromkeys(file.header.entries, file))
@@ -165,9 +168,11 @@ def _chosen(folder: Path) -> Path:
             raise ValueError(f"{folder} holds {[each.name for each in found]}; name one of them.")
         if found:
             return found[0]
+    is_series = any(folder.glob(f"step-*/{INDEX}"))
+    advice = "checkpoint.Series(folder).load opens its steps" if is_series else "check the path"
     raise FileNotFoundError(
         f"there is no checkpoint in {folder}: no {INDEX} from a finished save, and no plain "
-        "safetensors file; check the path."
+        f"safetensors file; {advice}."
     )
 
 

@@ -89,6 +89,8 @@ class Matching:
             self._last.append(partial(self._optimizer, optimizer, loaded, saved, keys))
             if not owned:
                 self.writes.append(partial(own.update, loaded))
+                # As with a model's state dict, loading into it reaches its owner.
+                self.owners.append(Owner(optimizer, loaded, _copied(state_of(optimizer))))
             return loaded if owned else own
         # An object judges its own values. In the user's dicts, only an empty one takes any keys.
         keyed = isinstance(own, Mapping) and not owned and (own or not keys)

@@ -65,6 +65,10 @@ def save(path: str | os.PathLike[str], state: State, *, wait: bool = True) -> "S
     ...     ad.testing.simulate(on_two, 2)
     [([0, 1, 2], 7), ([3, 4], 7)]
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"checkpoint.save: path is a {type(path).__name__}; the state comes second."
+        )
     return saved_under(Claim(Path(path)), state, wait)
 
 

@@ -86,6 +86,12 @@ class Series:
         if passed:
             faults = " ".join(passed.values())
             raise ValueError(f"Series.load: every checkpoint in {self.folder} is damaged. {faults}")
+        if index.has_own_index(self.folder):
+            message = (
+                f"Series.load: {self.folder} has no steps, so nothing was loaded. It holds one "
+                "checkpoint from checkpoint.save, which checkpoint.load opens."
+            )
+            warnings.warn(message, stacklevel=2)
         return None
 
     def _listed(self) -> set[int]:

@@ -1,12 +1,16 @@
 """Finds the line of the user's code that is running."""
 
 import contextlib
+import copy
 import os
+import pickle
 import sys
 
 _INTERNAL: tuple[str, ...] = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     contextlib.__file__,
+    copy.__file__,
+    pickle.__file__,
     "<frozen ",
 )
 

@@ -1,9 +1,12 @@
 """How a module holds parameters, buffers and other modules, and finds them by name."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from autodist.comm.site import user_depth
 from autodist.core.journal import about_to_use
 from autodist.core.tensor import Tensor, as_tensor
 from autodist.nn.parameter import Parameter
@@ -17,6 +20,14 @@ class Buffer:
 
     def __init__(self, data: Any, *, persistent: bool = True) -> None:
         self.data, self.persistent = as_tensor(data), persistent
+
+
+def _trains_in_pytorch(value: Any) -> bool:
+    if (theirs := sys.modules.get("torch.nn")) is None:
+        return False
+    if isinstance(value, theirs.Module):
+        return any(each.requires_grad for each in value.parameters())
+    return type(value) is theirs.Parameter and value.requires_grad
 
 
 class _Listing:
@@ -59,6 +70,13 @@ class Members:
             self._buffers[name], value = value.persistent, value.data
         elif isinstance(value, Members):
             self._buffers.pop(name, None)
+        elif _trains_in_pytorch(value):
+            warnings.warn(
+                f"{type(self).__name__}.{name} is PyTorch's own {type(value).__name__}, which "
+                "autodist will not train, place or save. Import nn from autodist.torch, or convert "
+                "a module with from_torch.",
+                stacklevel=user_depth(),
+            )
         about_to_use(self)
         super().__setattr__(name, value)
         (self._trained.add if isinstance(value, Parameter) else self._trained.discard)(name)

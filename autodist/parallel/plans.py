@@ -123,6 +123,14 @@ class SequenceParallel(_Style):
         module.register_forward_pre_hook(relay.cut_input)
 
 
+def require_module(model: Any, caller: str) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"{caller}: model is a {type(model).__name__}; give an autodist Module. from_torch "
+            "makes one of PyTorch's."
+        )
+
+
 def parallelize(
     module: M,
     mesh: ProcessMesh,
@@ -138,6 +146,7 @@ def parallelize(
 
     A pattern may also name parameters, and give their placement: `{"*.experts.up": Shard(0)}`.
     """
+    require_module(module, "parallelize")
     if not isinstance(mesh, ProcessMesh):
         raise TypeError(f"parallelize: mesh is {mesh!r}; make one with init_mesh(...).")
     plan = plan or {}

@@ -16,7 +16,7 @@ from autodist.ops.hints import DTypeLike
 from autodist.optim.optimizer import Optimizer, params_of
 from autodist.parallel.borrowing import slots_of
 from autodist.parallel.gathering import Unit, _Traffic, is_gathering
-from autodist.parallel.plans import names_matching
+from autodist.parallel.plans import names_matching, require_module
 from autodist.parallel.specs import spread
 
 M = TypeVar("M", bound=Module)
@@ -73,6 +73,7 @@ def fully_shard(
     gathered in that precision and inputs are cast to it; parameters and gradients keep their own.
     The weights of a `MixtureOfExperts` are never gathered along an axis that cuts its experts.
     """
+    require_module(module, "fully_shard")
     axes = _named_axes(axis, "fully_shard")
     precision = None if dtype is None else as_dtype(dtype)
     if precision is not None and not is_float(precision):

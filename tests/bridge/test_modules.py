@@ -402,3 +402,15 @@ def test_a_pipeline_gives_the_whole_batch_to_layers_that_need_it(make):
         assert pipeline.step(x.numpy(), y.numpy()).item() == pytest.approx(expected, 1e-5)
     for mine, theirs in zip(converted[1].buffers(), whole[1].buffers(), strict=True):
         np.testing.assert_allclose(mine.numpy(), theirs, 1e-5, 1e-7)
+
+
+def test_pytorchs_own_objects_in_our_places_are_named():
+    ours = ad.nn.Module()
+    for theirs in (nn.Parameter(torch.ones(2)), nn.Linear(2, 2)):
+        with pytest.warns(UserWarning, match="Module.part is PyTorch's own") as seen:
+            ours.part = theirs
+        assert seen[0].filename == __file__
+    ours.teacher = nn.Linear(2, 2).requires_grad_(False)
+    for plan in (ad.parallel.parallelize, ad.parallel.fully_shard):
+        with pytest.raises(TypeError, match="from_torch makes one"):
+            plan(nn.Linear(2, 2), ad.init_mesh(dp=1))

@@ -359,3 +359,31 @@ def test_other_files_in_the_folder_are_never_touched(tmp_path):
     save_step(tmp_path, 2, 1)
     assert [(tmp_path / name).read_text() for name in names] == ["{}"] * 3
     assert (step_in(checkpoint.read(tmp_path)), len(os.listdir(tmp_path))) == (2, 5)
+
+
+def test_the_wrong_way_to_open_a_checkpoint_names_the_right_one(tmp_path):
+    from autodist.torch import save
+
+    state = {"x": ad.ones(2)}
+    checkpoint.save(tmp_path / "one", state)
+    checkpoint.Series(tmp_path / "many").save(3, state)
+    save(state, tmp_path / "x.pt")
+    with pytest.warns(UserWarning, match="which checkpoint.load opens"):
+        assert checkpoint.Series(tmp_path / "one").load(state) is None
+    with pytest.raises(FileNotFoundError, match=r"Series\(folder\).load"):
+        checkpoint.load(tmp_path / "many", state)
+    with pytest.raises(ValueError, match=r"autodist\.torch\.load"):
+        checkpoint.load(tmp_path / "x.pt", state)
+    with pytest.raises(TypeError, match="the state comes second"):
+        checkpoint.save(state, tmp_path / "other")
+
+
+def test_loading_into_an_optimizers_state_dict_reaches_the_optimizer(tmp_path):
+    weight = ad.nn.Parameter(ad.ones(2))
+    used, fresh = (ad.optim.SGD([weight], 0.5, momentum=0.5) for _ in range(2))
+    weight.grad = ad.full(2, 4.0)
+    used.step()
+    checkpoint.save(tmp_path, {"optimizer": used.state_dict()})
+    checkpoint.load(tmp_path, {"optimizer": fresh.state_dict()})
+    fresh.step()
+    assert weight.tolist() == [1 - 0.5 * 4 - 0.5 * (2 + 4)] * 2

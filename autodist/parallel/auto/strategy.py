@@ -9,6 +9,7 @@ from autodist.costs.comm_mode import table
 from autodist.nn import Module
 from autodist.optim import Optimizer
 from autodist.parallel.auto.arrangement import Arrangement
+from autodist.parallel.plans import require_module
 
 _SHOWN = 5
 
@@ -73,11 +74,7 @@ class Strategy:
 
 
 def require_unplanned(model: Module, caller: str) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(
-            f"{caller}: model is a {type(model).__name__}; give an autodist Module. from_torch "
-            "makes one of PyTorch's."
-        )
+    require_module(model, caller)
     for name, x in model.named_parameters():
         if x._spec.mesh is not None:
             raise ValueError(
