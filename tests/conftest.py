@@ -30,6 +30,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def fresh_heap():
+    """So are the caches that earlier tests have filled, and what they have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_random_stream():
     with ad.fork_rng():

@@ -119,7 +119,9 @@ def headers(ranks: int) -> int:
 def main() -> None:
     print("| Ten times the | From | Work | Time | Peak memory |\n|---|--:|--:|--:|--:|")
     for name, build, size, more in (
+        ("tape length", tape, 1_000, 10),
         ("tape length", tape, 10_000, 10),
+        ("tape length", tape, 100_000, 10),
         ("parameter count", parameters, 400, 10),
         ("tensor rows", tensor, 4_000, 10),
         ("context", context, 512, 100),
