@@ -217,16 +217,8 @@ class Attention:
             return out, top, gpu.xp.broadcast_to(self._one, rows)
         total = gpu.empty(rows, float32)
         steps = [stride // out.itemsize for stride in out.strides[1:3]]
-        arguments = (
-            dense,
-            top,
-            total,
-            mask,
-            _rows(q, mask),
-            out.shape[3],
-            *steps,
-            *block.diagonals(),
-        )
+        arrays, sizes = (dense, top, total, mask), (out.shape[3], *steps, *block.diagonals())
+        arguments = *arrays, _rows(q, mask), *sizes
         gpu.launch.threads("attention_statistics", q.dtype, top.size, *arguments)
         return out, top, total
 
@@ -321,6 +313,4 @@ def _small_case(kind: _Kind) -> tuple[list[np.ndarray], np.ndarray, Block]:
 
 def _comparable(out: np.ndarray, top: np.ndarray, total: np.ndarray) -> Sequence[np.ndarray]:
     """The result, and each log-sum-exp with any mask that swamps it scaled down."""
-    return out, np.where(np.isfinite(top) & (top < -_SWAMPING / 4), top / _SWAMPING, top) + np.log(
-        total
-    )
+    return out, np.where(top < -_SWAMPING / 4, top / _SWAMPING, top) + np.log(total)
