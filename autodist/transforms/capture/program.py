@@ -102,7 +102,7 @@ class Program:
             results = redispatch(graph.body, {}, *arguments)
             results = [clone(y) if id(y) in map(id, arguments) else y for y in results]
         else:
-            results = replay(arguments)
+            results = replay.run(arguments)
         if True in graph.views:
             for x in compress(results, graph.views):
                 as_view(x)

@@ -108,7 +108,7 @@ class Replay:
         results = list(region.results)
         self._shared = [i for i, v in enumerate(results) if v not in made or v in results[:i]]
 
-    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         slots = [*arguments, *self._blank]
         for action in self._actions:
             action(slots)

@@ -40,7 +40,7 @@ class StaticFunction:
         self._static_caches: WeakKeyDictionary[Context, _Cache] = WeakKeyDictionary()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call_static(self, args, kwargs)
+        return (call_static if current().modes.interpreters else _called)(self, args, kwargs)
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. It is traced if need be, and not run."""
@@ -75,14 +75,17 @@ class StaticFunction:
             setattr(self.__wrapped__, name, value)
 
 
-@primitive
-def call_static(static: StaticFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _called(static: StaticFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
     program, _, replay = _entry(static, current(), args, kwargs, tensors)
     if replay is None or not isinstance(program, Program):
         args, kwargs = mapped(from_host, (args, kwargs), np.ndarray)
         return static.__wrapped__(*args, **kwargs)
     return program._run(replay, tensors)
+
+
+call_static = primitive(_called)
+"""With no interpreter it is passed over, as it costs as much as a replayed op."""
 
 
 @Tracer.handles(call_static)
