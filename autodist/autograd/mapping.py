@@ -173,7 +173,8 @@ class _Call:
             raise
         pairs = zip(self._listed(result), self.outs)
         parts = [part if placements is None else as_tensor(part) for part, placements in pairs]
-        self._results[self._shapes_of_inputs(self.stands_for)] = _shapes_of(parts, self.outs)
+        if not self.inside or current().channel is None:  # no peer will tell its shapes
+            self._results[self._shapes_of_inputs(self.stands_for)] = _shapes_of(parts, self.outs)
         if self.varying:
             _refuse_closed_over(parts, start)
         outputs = [

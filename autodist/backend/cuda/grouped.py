@@ -17,6 +17,7 @@ _MATRICES = [c_void_p, c_int, c_void_p]
 SIGNATURES: dict[str, list[Any]] = {
     _FUNCTION: [*[c_void_p] * 7, *_MATRICES * 2, c_void_p, *_MATRICES, c_int, c_void_p, c_int]
 }
+_KINDS = {dtype: f"grouped products in {dtype}" for dtype in DATA_TYPES}
 _FEWEST = 3
 """The addresses take an upload, so fewer products save no launch."""
 _MOST_FLOPS = 2**33
@@ -48,8 +49,7 @@ class GroupedProducts:
         starts = x.data.ptr, y.data.ptr, *(length * x.itemsize for length in lengths)
         is_plain = x.flags.c_contiguous and y.flags.c_contiguous and x.dtype == y.dtype
         fits = is_plain and x.dtype in DATA_TYPES and not any(at % ALIGNMENT for at in starts)
-        kind = f"grouped products in {x.dtype}"
-        return fits and self._trials.allow(kind, partial(self._trial, x.dtype))
+        return fits and self._trials.allow(_KINDS[x.dtype], partial(self._trial, x.dtype))
 
     def _product(self, rows: Array, weights: Array, counts: Sequence[int], flip: bool) -> Array:
         inner, width = rows.shape[1], weights.shape[1 if flip else 2]
