@@ -32,7 +32,7 @@ def pytest_collection():
 
 @pytest.fixture(autouse=True, scope="module")
 def fresh_heap():
-    """So are the caches that earlier tests have filled, and what they have imported."""
+    """The collector can also pass over what earlier tests have cached and imported."""
     gc.collect()
     gc.freeze()
 

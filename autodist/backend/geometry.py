@@ -13,6 +13,7 @@ from autodist.layout.dtypes import DType, int64
 from autodist.layout.split import Box, box_shape
 
 Sweeps = tuple[tuple[int, ...], ...]
+"""The fields of a `Sweep` of `ops/nn/windows.py` for each spatial dim."""
 
 
 class Channels(NamedTuple):

@@ -108,10 +108,8 @@ class Team:
         (out,) = self._blanks([((sum(received), *rows.shape[1:]), rows.dtype)])
         if backend.device == "meta":
             return out
-        pieces, slots = (
-            [rows[run] for run in runs_of(sent)],
-            [out[run] for run in runs_of(received)],
-        )
+        pieces = [rows[run] for run in runs_of(sent)]
+        slots = [out[run] for run in runs_of(received)]
         backend.copy_into(slots[own], pieces[own])
         if (channel := self._channel) is not None:
             trade = backend, "all_to_all", self.group, pieces, slots, bound

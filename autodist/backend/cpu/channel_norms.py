@@ -17,12 +17,9 @@ def _cast(dtype: DType, *vectors: ndarray | None) -> list[ndarray | None]:
 
 
 def _moments(dtype: DType, frame: Frame, pooled: bool, members: int | None) -> Kernel | None:
-    planes, count = (
-        channels_of(frame, pooled, members),
-        elements_of_a_statistic(frame, pooled, members),
-    )
-    if planes is None:
+    if (planes := channels_of(frame, pooled, members)) is None:
         return None
+    count = elements_of_a_statistic(frame, pooled, members)
 
     def kernel(x: ndarray, centre: ndarray | None) -> Sequence[ndarray]:
         mean, variance = np.empty(frame.shape, dtype), np.empty(frame.shape, dtype)

@@ -17,8 +17,9 @@ from autodist.layout.dtypes import is_float
 def _launcher(name: str, gpu: Gpu, call: Call) -> Kernel | None:
     """Runs kernel `name` on an array and on what the kernel takes before that."""
     frame, dtype = call.frame, call.frame.dtype
-    boxes = frame.output_boxes[0], frame.input_boxes[0]
-    table = sweep_table(call.attrs["sweeps"], *boxes[:: -1 if name == "window_spread" else 1])
+    given, made = frame.input_boxes[0], frame.output_boxes[0]
+    stops, rows = (given, made) if name == "window_spread" else (made, given)
+    table = sweep_table(call.attrs["sweeps"], stops, rows)
     size = math.prod(frame.shape)
     if table is None or not is_float(dtype):
         return None

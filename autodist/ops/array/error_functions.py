@@ -18,7 +18,7 @@ from autodist.ops.array.elementwise import abs, astype, exp, log, minimum, sqrt,
 from autodist.ops.array.gamma import horner, in_double
 from autodist.ops.array.piecewise import copysign
 from autodist.ops.array.transcendental import log1p
-from autodist.ops.nn.gelu import normal_cdf
+from autodist.ops.nn.gelu import array_erfc, normal_cdf
 from autodist.ops.rules import (
     ORDERED,
     elementwise,
@@ -91,8 +91,8 @@ _TENSORS = SimpleNamespace(
 )
 _ARRAYS = SimpleNamespace(
     **{op.name: getattr(np, op.name) for op in _COMMON},
-    erf=np.vectorize(math.erf, otypes=[float]),  # NumPy has neither
-    erfc=np.vectorize(math.erfc, otypes=[float]),
+    erf=np.vectorize(math.erf, otypes=[float]),  # NumPy has none
+    erfc=array_erfc,
     erfcx=lambda x: _erfcx(_ARRAYS, x),
 )
 

@@ -15,11 +15,11 @@ from autodist.ops.rules import REAL, elementwise, floating, fused_on_gpu
 
 _DENSITY = 1 / math.sqrt(2 * math.pi)
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
-_erfc = np.vectorize(math.erfc, otypes=[float])  # NumPy has none; each back end fuses it
+array_erfc = np.vectorize(math.erfc, otypes=[float])  # NumPy has none; each back end fuses it
 
 
 def _normal_cdf_kernel(xp: Any, x: Array) -> Array:
-    return (_erfc(x * -math.sqrt(0.5)) / 2).astype(x.dtype)
+    return (array_erfc(x * -math.sqrt(0.5)) / 2).astype(x.dtype)
 
 
 normal_cdf = elementwise(

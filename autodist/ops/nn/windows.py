@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from autodist.backend.base import Array, Frame
+from autodist.backend.geometry import Sweeps
 from autodist.core.dispatch import Op
 from autodist.core.op import ADDITIVE, Draw, Sample
 from autodist.layout.spec import Spec
@@ -54,9 +55,6 @@ class Sweep(NamedTuple):
         last_row = offset + (end - 1) * self.stride
         return slice(first, end), slice(offset + first * self.stride, last_row + 1, self.stride)
 
-
-Sweeps = tuple[tuple[int, ...], ...]
-"""The fields of a `Sweep` for each spatial dim."""
 
 Size: TypeAlias = int | Sequence[int]
 """One number for all spatial dims, or one for each."""
